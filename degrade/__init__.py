@@ -1,0 +1,1 @@
+"""Keep an LLM agent answering when its tools and models fail."""

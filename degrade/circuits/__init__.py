@@ -1,0 +1,1 @@
+"""What a tool's recent failures mean for its next call."""

@@ -1,0 +1,1 @@
+"""The vocabulary: values and small services that every other layer shares."""

@@ -1,0 +1,1 @@
+"""Adapters for frameworks and engines. Each is an extra, imported only when asked for."""

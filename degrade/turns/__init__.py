@@ -1,0 +1,1 @@
+"""One agent turn: the ladder, rollback, notes and results."""

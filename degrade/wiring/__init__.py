@@ -1,0 +1,1 @@
+"""Putting policies on functions, and the rules on what may go where."""

@@ -1,0 +1,1 @@
+"""Keys and claims: what lets a write run at most once."""
