@@ -87,6 +87,10 @@ class Rejected(ToolExecutionError):
         super().__init__(message, maybe_applied=False)
 
 
+class InvalidKey(Rejected, ValueError):
+    """A write's arguments give no usable key, so it did not run."""
+
+
 class WiringError(DegradeError, TypeError):
     """Decorators are combined in a way that is unsafe or cannot work."""
 

@@ -1,0 +1,139 @@
+"""Comparing and copying users' values."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import pickle
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+MAX_DEPTH = 100
+
+PLAIN = frozenset({str, int, bytes, type(None)})
+"""Immutable types whose values equal no value of another type in this set, so each is its own shape."""
+_SPELLED = frozenset({"bool", "float", "complex", "Decimal", "Fraction", "UUID", "PurePath", "range"})
+_TEMPORAL = frozenset({"date", "time", "timedelta"})
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"it is nested more than {MAX_DEPTH} levels deep, or contains itself")
+
+
+def shape(value: Any, opaque: Callable[[Any, int], Hashable], depth: int = 0) -> Hashable:
+    """Nested tuples that are equal exactly when two values are equal in content and in type.
+
+    `opaque` decides for an object that is neither a container, a model nor a well-known scalar.
+    """
+    cls = type(value)
+    if cls in PLAIN:
+        return value  # type: ignore[no-any-return]
+    if depth > MAX_DEPTH:
+        raise TooDeep
+    name, depth = cls.__qualname__, depth + 1
+    if isinstance(value, enum.Enum):
+        return name, shape(value.value, opaque, depth)
+    if isinstance(value, list | tuple):
+        return name, *[item if type(item) in PLAIN else shape(item, opaque, depth) for item in value]
+    if isinstance(value, set | frozenset):
+        return name, *sorted([shape(item, opaque, depth) for item in value], key=ascii)
+    if isinstance(value, float | bool):
+        return name, repr(value)
+    if (fields := _fields(value)) is not None:
+        pairs = [(shape(key, opaque, depth), shape(item, opaque, depth)) for key, item in fields]
+        return name, *sorted(pairs, key=lambda pair: ascii(pair[0]))
+    if isinstance(value, str | bytes | bytearray | int) or any(
+        base.__name__ in _SPELLED or (base.__name__ in _TEMPORAL and base.__module__ == "datetime")
+        for base in cls.__mro__
+    ):
+        # An offset says all that a fixed zone does; a named zone also has rules.
+        return name, str(value), getattr(getattr(value, "tzinfo", None), "key", None)
+    return opaque(value, depth)
+
+
+def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    cls = type(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if is_pydantic(cls):
+        return [*value, *(value.__pydantic_private__ or {}).items()]
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    elif attrs.has(cls):
+        names = [field.name for field in attrs.fields(cls)]
+    elif hasattr(cls, "__struct_fields__"):
+        names = cls.__struct_fields__
+    else:
+        return None
+    return [(name, getattr(value, name, None)) for name in names]
+
+
+def is_pydantic(cls: Any) -> bool:
+    return isinstance(cls, type) and hasattr(cls, "model_validate")
+
+
+def by_state(value: Any, depth: int) -> Hashable:
+    """An opaque object's shape across processes: its state, or only its type if it has none that can be read."""
+    name = type(value).__qualname__
+    if callable(value) and hasattr(value, "__qualname__"):
+        return name, value.__qualname__
+    try:
+        _, *state = value.__reduce_ex__(4)
+    except Exception:  # a connection, a lock, a file
+        return (name,)
+    parts = [list(part) if at > 1 and hasattr(part, "__next__") else part for at, part in enumerate(state)]
+    return name, shape(parts, by_state, depth)
+
+
+def digest(value: Any) -> str:
+    """A hash that is the same in every process and release. Ledger ids are made of it."""
+    from hashlib import blake2b
+
+    return blake2b(ascii(shape(value, by_state)).encode(), digest_size=16).hexdigest()
+
+
+class Snapshot:
+    """A value as it was, from which any number of copies can be made. It never leaves this process."""
+
+    __slots__ = ("held", "restore")
+
+    def __init__(self, value: Any) -> None:
+        self.restore: Callable[[Any], Any]
+        try:
+            self.held: Any = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            self.restore = pickle.loads
+        except Exception:  # an instance of a local class, say: slower to copy, but possible
+            self.held = copy.deepcopy(value)
+            self.restore = copy.deepcopy
+
+    def copy(self) -> Any:
+        return self.restore(self.held)
+
+
+def copy_containers(value: Any, depth: int = 0) -> Any:
+    """Copy dicts, lists and sets, and share all else, which may be a live client."""
+    if depth > MAX_DEPTH:
+        return value
+    if type(value) is dict:
+        return {key: copy_containers(item, depth + 1) for key, item in value.items()}
+    if type(value) is list:
+        return [item if type(item) in PLAIN else copy_containers(item, depth + 1) for item in value]
+    return set(value) if type(value) is set else value
+
+
+def holds_iterator(values: Iterable[Any], depth: int = 3) -> bool:
+    """Whether an attempt may have used up one of these arguments: a generator, a stream, an open file."""
+    for value in values:
+        cls = type(value)
+        if cls in PLAIN:
+            continue
+        if cls is dict or cls is list or cls is tuple:
+            if depth and holds_iterator(value.values() if cls is dict else value, depth - 1):
+                return True
+        elif hasattr(cls, "__next__") or hasattr(cls, "__anext__"):
+            return True
+    return False

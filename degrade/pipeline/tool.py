@@ -1,0 +1,218 @@
+"""A function and its policies, fused."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from degrade.circuits.budget import RetryBudget
+from degrade.core import policies, signatures
+from degrade.core.policies import Policy
+from degrade.core.signatures import Parameters, Picker
+from degrade.core.values import digest
+from degrade.core.world import World, runtime
+
+if TYPE_CHECKING:
+    from degrade.circuits.breaker import Breaker
+    from degrade.circuits.circuit import Circuit
+    from degrade.pipeline.cache import LastGood
+
+P = TypeVar("P", bound=Policy)
+
+MARK = "__degrade__"
+
+DURABLE: weakref.WeakValueDictionary[str, Tool] = weakref.WeakValueDictionary()
+"""By identity, the tools of this process that use the ledger."""
+GUARDED: weakref.WeakSet[Tool] = weakref.WeakSet()
+
+
+class Live:
+    """What one tool has learnt in one world."""
+
+    __slots__ = ("breaker", "budget", "cache", "world")
+
+    def __init__(self, world: object, breaker: Breaker | None = None, cache: LastGood | None = None) -> None:
+        self.world, self.breaker, self.cache = world, breaker, cache
+        self.budget = RetryBudget()
+
+
+_UNPREPARED = Live(object())
+
+
+class Tool:
+    """A body, and the policies on it from the top decorator down."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        stack: tuple[Policy, ...] = (),
+        check: Callable[[Tool], None] | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.fn, self.policies = fn, stack
+        self._check = check
+        """Applies the wiring rules that have to wait for the first call."""
+        self.wrapper: Any = None
+        self.live = _UNPREPARED
+        self.name: str = name or getattr(fn, "__name__", None) or _named(fn).__name__
+        self.is_async = signatures.is_async(fn)
+        self.is_generator = signatures.is_generator(fn)
+
+        self.retry = self._find(policies.Retry)
+        self.timeout = self._find(policies.Timeout)
+        self.guard = self._find(policies.Guard)
+        self.fails_if = self._find(policies.FailsIf)
+        self.alternatives = tuple(p for p in stack if isinstance(p, policies.Alternative))
+        self.cache = self._find(policies.Cache)
+        self.defer = self._find(policies.Defer)
+        self.escalate = self._find(policies.Escalate)
+        self.default = self._find(policies.Default)
+        self.idempotent = self._find(policies.Idempotent)
+        self.irreversible = self._find(policies.Irreversible)
+        self.turn = self._find(policies.Turn)
+
+        self.inner = tool_under(fn)
+        """Our tool further down, when somebody else's decorator splits the stack."""
+        self.claims = self.idempotent is not None or self.irreversible is not None
+        """Whether this pipeline keeps a write's record itself."""
+        self.is_write: bool = self.claims or (self.inner is not None and self.inner.is_write)
+        self._pickers: dict[tuple[int, int], Picker] = {}
+
+    def _find(self, kind: type[P]) -> P | None:
+        for policy in self.policies:
+            if type(policy) is kind:
+                return policy
+        return None
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.fn)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The name that the ledger knows the tool by, in every process."""
+        if self.idempotent is not None and self.idempotent.name is not None:
+            return self.idempotent.name
+        named = _named(self.fn)
+        name = f"{importable(getattr(named, '__module__', None) or 'builtins')}.{named.__qualname__}"
+        if named.__name__ == "<lambda>":  # all of a module's lambdas have one name, and must not share keys
+            code = inspect.unwrap(named).__code__
+            literals = [each for each in code.co_consts if isinstance(each, str | int | float)]
+            name += digest((code.co_names, code.co_varnames, literals))[:8]
+        return name
+
+    @functools.cached_property
+    def circuit(self) -> Circuit | None:
+        if self.guard is None:
+            return None
+        from degrade.circuits.circuit import Circuit
+
+        return self.guard.circuit or Circuit(self.name)
+
+    def picker(self, callback: Any, leading: int = 0) -> Picker:
+        found = self._pickers.get((id(callback), leading))
+        return found or self._pickers.setdefault((id(callback), leading), Picker(callback, self.parameters, leading))
+
+    def register(self) -> None:
+        if self.claims or self.defer or self.escalate:
+            DURABLE[self.identity] = self
+        if self.guard and not self.turn:
+            GUARDED.add(self)
+
+    def prepare(self, world: World) -> Live:
+        """The tool's state in this world. The first time, its wiring is checked."""
+        if self.live.world is not world:
+            if self._check is not None:
+                self._check(self)
+                self._check = None
+                self.register()  # again, in case a larger stack on the same function took its place
+            self.live = world.state(self, functools.partial(self._start, world))
+        return self.live
+
+    def _start(self, world: World) -> Live:
+        live = Live(world, self.circuit.breaker(world) if self.circuit else None)
+        if self.cache is not None:
+            from degrade.pipeline.cache import LastGood
+
+            live.cache = LastGood(self.cache.maxsize, world.clock)
+        if self.defer is not None:
+            from degrade.pipeline.deferred import resume_jobs
+
+            resume_jobs(world)
+        return live
+
+    def can_answer(self) -> bool:
+        """False when its circuit would refuse a call now, and no fallback could take it."""
+        if self.inner is not None and not self.inner.can_answer():
+            return self._has_fallback()
+        return self.circuit is None or not self.circuit.breaker(runtime.world).refusing() or self._has_fallback()
+
+    def _has_fallback(self) -> bool:
+        live: Live | None = runtime.world.states.get(self)
+        if self.defer or self.default or (self.cache and live and live.cache and live.cache.any(self.cache.max_age)):
+            return True
+        alternatives = (tool_under(policy.alt) for policy in self.alternatives)
+        return any(alt is None or alt.can_answer() for alt in alternatives)
+
+
+def tool_of(fn: Any) -> Tool | None:
+    """The tool that this very function runs. `functools.wraps` copies our mark onto other people's wrappers."""
+    tool = getattr(fn, MARK, None)
+    return tool if isinstance(tool, Tool) and tool.wrapper is fn else None
+
+
+def tool_under(fn: Any) -> Tool | None:
+    """The outermost tool in `fn`, looking through methods, partials and other people's decorators."""
+    for _ in range(64):
+        if fn is None or (tool := tool_of(fn)) is not None:
+            return None if fn is None else tool
+        if isinstance(fn, MethodType | staticmethod | classmethod):
+            fn = fn.__func__
+        elif isinstance(fn, functools.partial):
+            fn = fn.func
+        else:
+            fn = getattr(fn, "__wrapped__", None) or _enclosed(fn)
+    return None
+
+
+def _enclosed(fn: Any) -> Any:
+    """What a `(*args, **kwargs)` wrapper written without `functools.wraps`, or a callable object, runs."""
+    if not inspect.isfunction(fn):
+        return None if (code := signatures.underlying(fn)) is fn else code
+    if fn.__code__.co_argcount == 0 and fn.__code__.co_flags & inspect.CO_VARARGS:
+        for cell in fn.__closure__ or ():
+            try:
+                if tool_of(cell.cell_contents) and cell.cell_contents is not fn:
+                    return cell.cell_contents
+            except ValueError:  # a variable that is not bound yet
+                continue
+    return None
+
+
+def _named(fn: Any) -> Any:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return fn if isinstance(getattr(fn, "__qualname__", None), str) else type(fn)
+
+
+def importable(module: str) -> str:
+    """The name under which a worker would import a module, which for a script is not `__main__`."""
+    if module not in ("__main__", "__mp_main__"):
+        return module
+    main = sys.modules[module]
+    if (spec := getattr(main, "__spec__", None)) is not None:
+        return str(spec.name)
+    if not (path := getattr(main, "__file__", None)):
+        return "__main__"
+    folder, file = os.path.split(os.path.realpath(path))
+    parts = [os.path.splitext(file)[0]]
+    while os.path.exists(os.path.join(folder, "__init__.py")) and folder != os.path.dirname(folder):
+        folder, package = os.path.split(folder)
+        parts.insert(0, package)
+    return ".".join(parts)
