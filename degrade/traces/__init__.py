@@ -1,0 +1,1 @@
+"""Trace files: writing them, and turning them into a report."""
