@@ -99,7 +99,7 @@ def _attempts(subject: Subject) -> Advice:
             f"Each attempt past {best} succeeds less than {WORTHWHILE:.0%} of the time, and adds load."
         )
     elif best < most:
-        best, conclusion = most, "Later attempts were too rare to judge, or to add much load, so they stay."
+        best, conclusion = most, "Later attempts are too rare to judge and add little load, so they stay."
     elif left >= ATTEMPT_SAMPLE:
         best, conclusion = most + 1, f"The last still pays and {left:,} ran out of attempts, so try one more."
     else:
@@ -116,7 +116,7 @@ def _waits(subject: Subject) -> Advice:
     settings = {}
     if 0 < median <= LONGEST_WAIT:
         settings = {"first_wait": median, "max_retry_wait": min(p95, LONGEST_WAIT)}
-        reason += " A hint is always kept to; these waits give failures without one as long to clear."
+        reason += " Retries already wait for it; these settings give other failures as long to clear."
     if long := hints.above(LONGEST_WAIT):
         way_out = "another model with @degrades_to" if subject.is_turn else "@defers or a fallback"
         reason += f" {long:,} asked for over {seconds(LONGEST_WAIT)}, too long to wait: use {way_out}."

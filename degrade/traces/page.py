@@ -13,7 +13,7 @@ from degrade.traces.report import Report, Table, added_load, helped
 from degrade.traces.statistics import UNANSWERED, Subject, verdict
 from degrade.traces.words import counted, share, tally
 
-_NUMBERS = ("Runs", "P50", "P95", "P99", "Added load", "Seconds", "Turns")
+_NUMBERS = ("Runs", "P50", "P95", "P99", "Added load", "Seconds")
 
 
 def render(report: Report) -> str:

@@ -62,11 +62,11 @@ def _legend(items: Sequence[tuple[str, str]]) -> str:
 
 def activity(series: Activity, noun: str) -> str:
     """Stacked columns over time, with trouble at the bottom, where it is easiest to compare."""
-    columns = series.columns(96)
+    columns = series.columns(120)
     peak = max(counts.total() for _, counts in columns)
     top, floor, step = 20, 140, 1 / max(len(columns), 12)
     layout = "%d %b %H:%M" if series.width * len(columns) > 43_200 else "%H:%M:%S"
-    parts = [_level(top), _level(floor), _label(0, top - 6, f"{peak:,} {noun} in {seconds(series.width)}")]
+    parts = [_level(top), _level(floor), _label(0, top - 6, f"Peak: {peak:,} in {seconds(series.width)}")]
     for index, (start, counts) in enumerate(columns):
         y: float = floor
         for name, style in _VERDICTS.items():
@@ -86,6 +86,8 @@ def latency(durations: Durations) -> str:
     """A histogram on a logarithmic axis, with the percentiles marked."""
     logs = {value: math.log10(max(value, 1e-6)) for value in durations.counts}
     low, high = math.floor(min(logs.values())), math.floor(max(logs.values())) + 1
+    while logs[durations.percentile(99)] > low + 0.76 * (high - low):  # room for its label
+        high += 1
     slots, top, floor = 40, 42, 120
     bins: Counter[int] = Counter()
     for value, count in durations.counts.items():
@@ -105,7 +107,7 @@ def latency(durations: Durations) -> str:
         value = durations.percentile(percent)
         x, y = (logs[value] - low) / (high - low), 11 + 13 * row
         words = f"P{percent} {seconds(value)}"
-        parts += [_rule(x, y + 3, floor, "mark"), _label(x, y, words, "start" if x < 0.75 else "end")]
+        parts += [_rule(x, y + 3, floor, "mark"), _label(x, y, words, "start")]
     return _svg("Latency", floor + 22, parts)
 
 

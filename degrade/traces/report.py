@@ -84,11 +84,13 @@ class Report:
 
     def failed_turns(self) -> Table:
         rows = [
-            [name, cause, tally(turns.endings), tally(turns.errors, 3), " ".join(turns.examples[:2])]
+            [name, cause, tally(turns.endings), tally(turns.errors, 3), next(iter(turns.examples), NONE)]
             for name, cause, turns in self._causes()
         ]
         return Table(
-            "Turns that no model answered", ["Turn", "Cause", "Ended as", "First stage's error", "Ids"], rows
+            "Turns that no model answered",
+            ["Turn", "Cause", "Ended as", "First stage's error", "One such turn"],
+            rows,
         )
 
     def changes(self) -> Table:

@@ -7,6 +7,9 @@ from collections import Counter, defaultdict
 
 import attrs
 
+# Round lengths of time. Each divides the next, so that slots merge exactly.
+_WIDTHS = (1, 5, 10, 30, 60, 120, 600, 1800, 3600, 7200, 21_600, 43_200, 86_400)
+
 
 @attrs.define
 class Durations:
@@ -36,7 +39,7 @@ class Durations:
 
 @attrs.define
 class Activity:
-    """Counts by label over time. Slots double in width as the trace gets longer."""
+    """Counts by label over time. Slots widen as the trace gets longer."""
 
     width: int = 1
     slots: defaultdict[int, Counter[str]] = attrs.Factory(lambda: defaultdict(Counter))
@@ -54,6 +57,7 @@ class Activity:
 
     def _widen(self) -> None:
         narrow, self.slots = self.slots, defaultdict(Counter)
-        self.width *= 2
+        factor = next((width // self.width for width in _WIDTHS if width > self.width), 2)
+        self.width *= factor
         for n, counts in narrow.items():
-            self.slots[n // 2].update(counts)
+            self.slots[n // factor].update(counts)

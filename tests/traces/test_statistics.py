@@ -146,5 +146,5 @@ def test_series_stay_small_and_lose_no_count():
     assert (len(durations), len(durations.counts)) == (20_000, 101)
     assert len(activity.slots) <= 1000
     columns = activity.columns(96)
-    assert 48 <= len(columns) <= 96
+    assert 20 <= len(columns) <= 96
     assert sum((counts for _, counts in columns), Counter()) == {"answered": 18_000, "failed": 2_000}
