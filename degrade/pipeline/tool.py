@@ -12,6 +12,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from degrade.circuits.budget import RetryBudget
+from degrade.circuits.circuit import Circuit, breaker_of
 from degrade.core import policies, signatures
 from degrade.core.policies import Policy
 from degrade.core.signatures import Parameters, Picker
@@ -20,8 +21,8 @@ from degrade.core.world import World, runtime
 
 if TYPE_CHECKING:
     from degrade.circuits.breaker import Breaker
-    from degrade.circuits.circuit import Circuit
     from degrade.pipeline.cache import LastGood
+    from degrade.writes.keys import Keyer
 
 P = TypeVar("P", bound=Policy)
 
@@ -111,9 +112,13 @@ class Tool:
     def circuit(self) -> Circuit | None:
         if self.guard is None:
             return None
-        from degrade.circuits.circuit import Circuit
-
         return self.guard.circuit or Circuit(self.name)
+
+    @functools.cached_property
+    def keyer(self) -> Keyer:
+        from degrade.writes.keys import Keyer
+
+        return Keyer(self.identity, self.name, self.idempotent, self.parameters)
 
     def picker(self, callback: Any, leading: int = 0) -> Picker:
         found = self._pickers.get((id(callback), leading))
@@ -132,11 +137,12 @@ class Tool:
                 self._check(self)
                 self._check = None
                 self.register()  # again, in case a larger stack on the same function took its place
-            self.live = world.state(self, functools.partial(self._start, world))
+            live = self.live = world.state(self, functools.partial(self._start, world))
+            return live
         return self.live
 
     def _start(self, world: World) -> Live:
-        live = Live(world, self.circuit.breaker(world) if self.circuit else None)
+        live = Live(world, breaker_of(self.circuit, world) if self.circuit else None)
         if self.cache is not None:
             from degrade.pipeline.cache import LastGood
 
@@ -151,7 +157,7 @@ class Tool:
         """False when its circuit would refuse a call now, and no fallback could take it."""
         if self.inner is not None and not self.inner.can_answer():
             return self._has_fallback()
-        return self.circuit is None or not self.circuit.breaker(runtime.world).refusing() or self._has_fallback()
+        return self.circuit is None or not breaker_of(self.circuit, runtime.world).refusing() or self._has_fallback()
 
     def _has_fallback(self) -> bool:
         live: Live | None = runtime.world.states.get(self)
