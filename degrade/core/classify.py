@@ -196,7 +196,7 @@ def matches(on: On, failure: Failure, *, every: bool = False) -> bool:
 
 
 def _holds(error: BaseException, classes: tuple[type[BaseException], ...], every: bool) -> bool:
-    for link in reading.walk(error, lambda link: (reading.cause(link),)) if every else chain(error):
+    for link in reading.causes(error) if every else chain(error):
         role = reading.role(link)
         # A 408 is a response, not the client's own timeout.
         alias = _ALIASES.get(role) if role and reading.status(link) is None else None

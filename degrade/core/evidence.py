@@ -68,8 +68,8 @@ def _leaves_doubt(error: BaseException) -> bool:
 def REFUSED(failure: Failure) -> bool:
     """For `not_applied=`, on a body that sends one writing request: the service refused it, or never got it.
 
-    That is a 4xx other than 408 and 409, or a failed connect, with no sign of a redirect or a retry before it.
-    A retry that leaves no trace cannot be seen, so turn off the client's own retries.
+    That is a 4xx other than 408 and 409, or a failed connect, with no sign of a redirect or a retry
+    before it. A retry that leaves no trace cannot be seen, so turn off the client's own retries.
     """
     try:
         return failure.kind is not Kind.CONTROL and all(map(_was_refused, reading.leaves(failure.error)))
@@ -78,33 +78,27 @@ def REFUSED(failure: Failure) -> bool:
 
 
 def _was_refused(error: BaseException) -> bool:
-    links = list(reading.chain(error))
-    if any(isinstance(link, Conclusive) or peek(link, "in_stream") is True for link in links):
+    if any(isinstance(link, Conclusive) or peek(link, "in_stream") is True for link in reading.chain(error)):
         return False
-    causes = list(reading.walk(error, lambda link: (reading.cause(link),)))
-    refusal = next((link for link in causes if profile(link).unsent or reading.status(link)), None)
-    if refusal is None:
-        # A wrapper around a group, such as the connects to each address of a host.
-        return bool(reading.members(causes[-1])) and causes[-1] is not error and _all_refused(causes)
-    status = reading.status(refusal)
-    if status is not None and (not 400 <= status < 500 or status in (408, 409)):
+    # The exceptions that report the refusal. Any other in its history belongs to an earlier request.
+    own: list[BaseException] = []
+    for link in reading.causes(error):
+        own.append(link)
+        if (status := reading.status(link)) is not None:
+            # A timeout that blames a 429 is a retry loop's, whose last request may have been cut short.
+            if not 400 <= status < 500 or status in (408, 409) or any(map(_leaves_doubt, own)):
+                return False
+            break
+        if all(profile(leaf).unsent for leaf in reading.leaves(link)):  # one for each address of a host
+            own += reading.chain(link)
+            break
+    else:
         return False
-    # The low-level errors behind a failed connect are part of it. Any other was an earlier request's.
-    own = {id(link) for link in (links if status is None else causes[: causes.index(refusal) + 1])}
+    reports = set(map(id, own))
     return not any(
-        _was_repeated(link) or (id(link) not in own and _is_earlier_doubt(link))
+        _was_repeated(link) or (id(link) not in reports and _leaves_doubt(link) and not profile(link).unsent)
         for link in _history(error, None)
     )
-
-
-def _all_refused(causes: list[BaseException]) -> bool:
-    return not any(map(_was_repeated, causes)) and all(
-        profile(leaf).unsent and not _was_repeated(leaf) for leaf in reading.leaves(causes[-1])
-    )
-
-
-def _is_earlier_doubt(error: BaseException) -> bool:
-    return _leaves_doubt(error) and not profile(error).unsent
 
 
 def _was_repeated(error: BaseException) -> bool:

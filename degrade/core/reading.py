@@ -64,6 +64,11 @@ def walk(
                 queue.append(link)
 
 
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, its cause, and so on."""
+    return walk(error, lambda link: (cause(link),))
+
+
 def chain(error: BaseException) -> Iterator[BaseException]:
     """The error, its causes and the members of its groups."""
     return walk(error, lambda link: (*members(link), cause(link)))
