@@ -94,6 +94,9 @@ def _was_refused(error: BaseException) -> bool:
             break
     else:
         return False
+    # An async client ends a slow connect by cancelling it.
+    cancels = (link.__context__ for link in own if isinstance(link, TimeoutError))
+    own += [link for link in cancels if link is not None and profile(link).role is Role.CANCEL]
     reports = set(map(id, own))
     return not any(
         _was_repeated(link) or (id(link) not in reports and _leaves_doubt(link) and not profile(link).unsent)

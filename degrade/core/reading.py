@@ -76,6 +76,8 @@ def chain(error: BaseException) -> Iterator[BaseException]:
 
 def leaves(error: BaseException) -> list[BaseException]:
     """The error itself, or what its nested groups hold. Past `MAX_LINKS`, the group stands for the rest."""
+    if not members(error):
+        return [error]
     found = list(walk(error, members))
     return [link for link in found if not members(link) or len(found) >= MAX_LINKS]
 

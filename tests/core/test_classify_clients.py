@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+import sys
 import threading
 import time
 import urllib.request
@@ -72,7 +73,7 @@ def with_requests(url, timeout=30, stream=False, retries=0):
 
 
 async def with_aiohttp(url, timeout=30, stream=False):
-    limit = aiohttp.ClientTimeout(sock_read=timeout)
+    limit = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
     async with (
         aiohttp.ClientSession(timeout=limit, raise_for_status=True) as session,
         session.post(url + PATH, json={**ASK, "stream": stream}) as response,
@@ -177,6 +178,18 @@ def test_a_failed_connect_is_transient_and_refused(client, closed_url):
     assert failure.kind is Kind.TRANSIENT and failure.maybe_applied
     assert REFUSED(failure)
     assert matches(ConnectionError, failure) and not matches(TimeoutError, failure)
+
+
+@every_client
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a full backlog to leave a connect unanswered")
+def test_a_connect_timeout_is_refused_unless_it_looks_like_a_stalled_send(client):
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        failure = failure_of(client, f"http://127.0.0.1:{full.getsockname()[1]}", timeout=0.05)
+    assert failure.kind is Kind.TRANSIENT and matches(TimeoutError, failure)
+    assert REFUSED(failure) is (client != "urllib")
 
 
 @every_client

@@ -114,8 +114,11 @@ def test_faults_reach_the_sdk_as_its_own_errors(sdk, stream):
 @both_sdks
 @pytest.mark.parametrize("fault", [StreamError, Drop, Hang])
 def test_a_stream_breaks_after_its_first_words(sdk, fault):
-    words = []
-    with ModelServer(script(fault(after="It is in"))) as model, connect(sdk, model, timeout=0.3) as client:
+    words, timeout = [], 1 if fault is Hang else 30
+    with (
+        ModelServer(script(fault(after="It is in"))) as model,
+        connect(sdk, model, timeout=timeout) as client,
+    ):
         create = client.chat.completions.create if sdk is openai else client.messages.create
         with pytest.raises(sdk.APIError):
             for event in create(model="small", max_tokens=9, messages=[QUESTION], stream=True):
