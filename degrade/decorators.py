@@ -9,6 +9,7 @@ from degrade.core import policies
 from degrade.core.errors import Duration, to_seconds
 from degrade.core.failure import On
 from degrade.core.policies import Alerter, Callback
+from degrade.wiring.runtime import refuse_bare
 from degrade.wiring.wrap import Decorator, decorate
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def times_out(seconds: Duration, *, total: Duration | None = None) -> Decorator:
     An async body is cancelled. A sync body moves to a worker thread and is left to finish there, so it cannot
     use what is tied to the caller's thread, such as a database transaction.
     """
+    refuse_bare("times_out", seconds)
     return Decorator(policies.Timeout(to_seconds(seconds), _optional(total)))
 
 
@@ -71,6 +73,7 @@ def guarded(target: Any = None, /) -> Any:
 
 def fails_if(predicate: Callable[[Any], object]) -> Decorator:
     """Count a returned value as a transient failure when `predicate(value)` is true."""
+    refuse_bare("fails_if", predicate)
     return Decorator(policies.FailsIf(predicate))
 
 
@@ -82,6 +85,7 @@ def degrades_to(alt: Callback, *, map_args: Callback | None = None, on: On | Non
         map_args: Takes any of the tool's arguments by name, and returns a dict of arguments for `alt`.
         on: The failures to cover, in place of all but rejections.
     """
+    refuse_bare("degrades_to", alt)
     return Decorator(policies.Alternative(alt, map_args, on))
 
 
@@ -170,6 +174,7 @@ def escalates(fn: Any = None, /, *, to: Alerter | None = None, on: On | None = N
 
 def defaults_to(value: object, *, on: On | None = None) -> Decorator:
     """Return a copy of `value` in place of raising, after any deferral or alert."""
+    refuse_bare("defaults_to", value)
     return Decorator(policies.Default(value, on))
 
 
@@ -206,6 +211,7 @@ def idempotent(
         shared: Replay one owner's result to any other.
         name: The tool's name in the ledger, so that its keys survive a rename.
     """
+    refuse_bare("idempotent", key)
     return Decorator(
         policies.Idempotent(
             key=(key,) if isinstance(key, str) else key,
