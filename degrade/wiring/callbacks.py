@@ -58,8 +58,8 @@ def lacks(stack: Stack, name: str) -> bool:
     return not any(p.name == name or p.kind is Parameter.VAR_KEYWORD for p in stack.body.params)
 
 
-def choices(stack: Stack) -> str:
-    names = [p.name for p in stack.body.params]
+def choices(params: Sequence[Param]) -> str:
+    names = [p.name for p in params]
     return f"Choose from {listed(names)}." if names else "It has no parameters."
 
 
@@ -86,10 +86,12 @@ def callback(stack: Stack, option: str, value: Any) -> Iterator[str]:
         yield from _leading(stack, f"{option}=", params, role.leading)
         rest = params[len(role.leading) :]
         if role.picks:
-            yield from _picked(stack, f"{option}=", rest, choices(stack))
+            yield from _picked(stack, f"{option}=", rest, choices(stack.body.params))
         elif extra := _required(rest):
             given = " and ".join(role.leading)
-            yield f"{option}= needs {listed(extra)}, and is given only {given}. Remove it, or give it a default."
+            yield f"{option}= needs {listed(extra)}, and is given only {given}. Give that a default."
+        if function.fault:
+            yield f"{option}= would fail: {function.fault}. Correct the name."
         yield from _result(stack, option, function)
 
 
@@ -104,10 +106,13 @@ def _leading(stack: Stack, who: str, params: Sequence[Param], leading: Sequence[
         if at >= len(params) or params[at].kind not in POSITIONAL:
             yield f"{who} does not take {what}. Make that its {('first', 'second')[at]} parameter."
             return
-        if what in _KNOWN:
-            yield from _takes(stack, who, params[at], stack.known(_KNOWN[what]), what)
-        elif stack.body.is_generator is False:
-            yield from _takes(stack, who, params[at], stack.body.returns, what)
+        yield from _takes(stack, who, params[at], leading_type(stack, what), what)
+
+
+def leading_type(stack: Stack, what: str) -> Type:
+    if what in _KNOWN:
+        return stack.known(_KNOWN[what])
+    return stack.body.returns if stack.body.is_generator is False else stack.known("typing.Any")
 
 
 def _takes(stack: Stack, who: str, param: Param, given: Type, what: str) -> Iterator[str]:
@@ -130,12 +135,13 @@ def _picked(stack: Stack, who: str, params: Sequence[Param], fix: str) -> Iterat
 def _result(stack: Stack, option: str, function: Function) -> Iterator[str]:
     returns, who = function.returns, f"{option}= returns"
     if option in ("key", "scope") and stack.is_none(returns):
-        yield f"{who} None. Return a value that tells one {'write' if option == 'key' else 'owner'} from another."
+        what = "write" if option == "key" else "owner"
+        yield f"{who} None. Return a value that tells one {what} from another."
     elif option == "map_args" and not stack.fits(returns, stack.known("typing.Mapping")):
         yield f"{who} {stack.show(returns)}. Return a dict of the alternative's arguments."
     elif option == "confirm" and stack.is_none(stack.body.returns):
         if not stack.fits(_settled(stack, returns), stack.known("builtins.bool"), stack.type_of(None)):
-            yield f"{who} {stack.show(returns)}, and the tool returns None. Return whether the write happened."
+            yield f"{who} {stack.show(returns)}, and the tool returns None. Return True or False."
     elif option in ("confirm", "partial"):
         yield from _answer(stack, who, _settled(stack, returns), stack.type_of(None))
     elif option in ("mark", "template"):
@@ -212,7 +218,7 @@ def _by_name(stack: Stack, who: str, params: Sequence[Param], given: Sequence[Pa
     refused = []
     if Parameter.VAR_KEYWORD not in kinds:
         unnamed = [p for p in given if p.kind not in VARIADIC and p.name not in names]
-        refused = [p.name for p in unnamed if not stack.is_context(p.type)]
+        refused = [p.name for p in unnamed if stack.is_context(p.type) is False]
     # A tool that takes anything is a wrapper, whose real arguments cannot be seen.
     if Parameter.VAR_POSITIONAL not in kinds and not stack.body.has(Parameter.VAR_KEYWORD):
         refused += [f"*{p.name}" for p in given if p.kind is Parameter.VAR_POSITIONAL]
@@ -231,7 +237,7 @@ def _mapped(
     unknown = [name for name in entries if name not in named]
     missing = [n for n in _required(params) if n not in entries and not stack.is_context(named[n].type)]
     if unknown and not any(p.kind is Parameter.VAR_KEYWORD for p in params):
-        yield f"map_args= gives {listed(unknown)}, which {who} does not take. It takes {listed([*named]) or 'nothing'}."
+        yield f"map_args= gives {listed(unknown)}, which {who} does not take. {choices(params)}"
     elif missing:
         yield f"map_args= leaves out {listed(missing)}, which {who} needs. Add it to the dict."
     for name, given in entries.items():
@@ -245,7 +251,7 @@ def key(stack: Stack, options: Options) -> Iterator[str]:
         yield from callback(stack, "key", value)
     elif not (isinstance(value, tuple) and value and all(isinstance(path, str) and path for path in value)):
         shown = value[0] if value == ("",) else value
-        yield f"key={shown!r} names nothing. Give a parameter name, a dotted path, a tuple of those or a function."
+        yield f"key={shown!r} names nothing. Give a parameter's name or path, a tuple of those or a function."
     else:
         for path in value:
             yield from _path(stack, path)
@@ -254,13 +260,13 @@ def key(stack: Stack, options: Options) -> Iterator[str]:
 def _path(stack: Stack, path: str) -> Iterator[str]:
     first, *steps = path.split(".")
     if lacks(stack, first):
-        yield f"key= names {first!r}, which the tool does not have. {choices(stack)}"
+        yield f"key= names {first!r}, which the tool does not have. {choices(stack.body.params)}"
     elif "" in steps:
         yield f"key={path!r} has an empty step. Write it like 'order.id'."
     for hint in [p.type for p in stack.body.params if p.name == first and p.kind not in VARIADIC]:
         for step in filter(None, steps):
             if (found := stack.attribute(hint, step)) is None:
-                yield f"key={path!r} reads {step!r}, which {stack.show(hint)} does not have. Correct the path."
+                yield f"key={path!r} reads {step!r}, which {stack.show(hint)} lacks. Correct the path."
                 return
             hint = found
 
@@ -268,4 +274,4 @@ def _path(stack: Stack, path: str) -> Iterator[str]:
 def ignore(stack: Stack, options: Options) -> Iterator[str]:
     names = options.get("ignore", ())
     if isinstance(names, tuple) and (missing := [name for name in names if lacks(stack, name)]):
-        yield f"ignore= names {listed(missing)}, which the tool does not have. {choices(stack)}"
+        yield f"ignore= names {listed(missing)}, which the tool does not have. {choices(stack.body.params)}"

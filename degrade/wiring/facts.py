@@ -40,6 +40,8 @@ class Function(NamedTuple):
     """For a coroutine function, the result once it is awaited."""
     is_async: bool
     is_generator: bool | None
+    fault: str | None = None
+    """What is wrong inside a lambda, once its parameters have the tool's types."""
 
     def has(self, kind: Any) -> bool:
         return any(p.kind is kind for p in self.params)
@@ -53,6 +55,8 @@ class Stack(ABC):
     """From the top down."""
     below: Sequence[Sequence[Use]] = ()
     """The pipelines further down, past other people's decorators."""
+    is_split: bool = True
+    """False when the decorator that parts them may only be a helper that applies more of ours."""
     complete: bool = True
     """False while there may be more decorators than those in `uses`."""
 
@@ -82,7 +86,8 @@ class Stack(ABC):
         """What is known of an option as a callable."""
 
     @abstractmethod
-    def is_context(self, hint: Type) -> bool: ...
+    def is_context(self, hint: Type) -> bool | None:
+        """Whether a framework fills in a parameter of this type. None when it may."""
 
     @abstractmethod
     def known(self, name: str) -> Type:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import typing
 from abc import ABCMeta
 from collections import abc
@@ -111,10 +112,7 @@ def _may_iterate(cls: type) -> bool:
 
 
 def show(hint: Any) -> str:
-    import re
-
     if isinstance(hint, Named):
-        text = hint.name
-    else:
-        text = hint.__name__ if isinstance(hint, type) else repr(hint)
+        return hint.name.rpartition(".")[2]
+    text = hint.__name__ if isinstance(hint, type) else repr(hint)
     return re.sub(r"(?:[\w<>]+\.)+(?=\w)", "", text).replace("NoneType", "None")

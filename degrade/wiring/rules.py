@@ -24,7 +24,14 @@ _INSTANCES = {
     "circuit": ("degrade.circuits.circuit.Circuit", "Circuit(name)"),
     "policy": ("degrade.turns.inputs.FallbackPolicy", "FallbackPolicy(...)"),
 }
-_OWN_TYPES = {"alt": "a function", "observer": "a function of an Event"}
+EXAMPLE_ARGUMENTS = {
+    "idempotent": 'key="order_id"',
+    "times_out": "10",
+    "fails_if": "lambda result: not result",
+    "degrades_to": "another_function",
+    "defaults_to": "[]",
+}
+"""The decorators that cannot be written bare."""
 
 
 def _is_error_class(value: object) -> bool:
@@ -50,9 +57,9 @@ def _options(stack: Stack, options: Options) -> Iterator[str]:
         elif isinstance(value, Opaque):  # its declared type is checked without us
             if name in _CALLBACKS:
                 yield from callbacks.callback(stack, name, value)
-        elif name in _CALLBACKS or name in _OWN_TYPES:
+        elif name in _CALLBACKS or name in ("alt", "observer"):
             if not (callable(value) or isinstance(value, classmethod)):
-                yield f"{name}= is {_kind(value)}, which cannot be called. Give {_OWN_TYPES.get(name, 'a function')}."
+                yield f"{name}= is {_kind(value)}, which cannot be called. Give a function."
             elif name in _CALLBACKS:
                 yield from callbacks.callback(stack, name, value)
         elif name in _INSTANCES:
@@ -72,7 +79,7 @@ def _matcher(stack: Stack, name: str, value: Any) -> Iterator[str]:
     elif wrong := [
         each for each in (value if isinstance(value, tuple) else (value,)) if not _is_error_class(each)
     ]:
-        yield f"{name}= got {_kind(wrong[0])}. Give an exception class, a tuple of them or a function of the Failure."
+        yield f"{name}= got {_kind(wrong[0])}. Give an exception class, a tuple of them or a predicate."
 
 
 def _alerter(stack: Stack, value: Any) -> Iterator[str]:
@@ -90,7 +97,7 @@ def _copyable(stack: Stack, options: Options) -> Iterator[str]:
         if not isinstance(value, Opaque):
             copy.deepcopy(value)
     except Exception:
-        yield f"the default, a {_kind(value)}, cannot be copied for each caller. Build it in a @degrades_to function."
+        yield "the default cannot be copied for each caller. Return it from a @degrades_to function."
 
 
 def _contexts(stack: Stack) -> list[str]:
@@ -110,7 +117,7 @@ def _owner(stack: Stack, options: Options) -> Iterator[str]:
 
 def _rebuildable(stack: Stack, options: Options) -> Iterator[str]:
     if contexts := _contexts(stack):
-        yield f"@defers cannot store the framework context {contexts[0]!r}. Defer a function that takes plain data."
+        yield f"@defers cannot store the framework context {contexts[0]!r}. Defer a function without it."
     elif what := "a method" if callbacks.is_method(stack) else stack.obstacle_to_import():
         yield f"@defers is on {what}, which a worker cannot rebuild. Defer a function at the top of a module."
 
@@ -126,7 +133,7 @@ def _not_a_generator(what: str) -> Rule:
 def _not_a_write(what: str) -> Rule:
     def rule(stack: Stack, options: Options) -> Iterator[str]:
         if stack.write_markers():
-            yield f"{what} would report a write that never happened. Remove it; @defers or @escalates can take over."
+            yield f"{what} would report a write that never happened. Use @defers or @escalates."
 
     return rule
 
@@ -180,7 +187,8 @@ def _beside_turn(stack: Stack, options: Options) -> Iterator[str]:
 def _nothing_repeats_below(marker: str, repeats: frozenset[str]) -> Rule:
     def rule(stack: Stack, options: Options) -> Iterator[str]:
         names = [name for uses in stack.below for name, _ in uses]
-        if not WRITES.intersection(names) and (found := [name for name in names if name in repeats]):
+        found = [name for name in names if name in repeats]
+        if found and stack.is_split and not WRITES.intersection(names):
             yield (
                 f"another decorator parts @{found[0]} from @{marker}, so it would treat writes as reads. "
                 "Move that decorator above or below both."
@@ -190,7 +198,7 @@ def _nothing_repeats_below(marker: str, repeats: frozenset[str]) -> Rule:
 
 
 def _deferred_with_its_key(stack: Stack, options: Options) -> Iterator[str]:
-    if stack.write_markers() and not any(map(stack.has, WRITES)):
+    if stack.is_split and stack.write_markers() and not any(map(stack.has, WRITES)):
         yield "another decorator parts @defers from the write's key. Move that decorator above or below both."
 
 
@@ -235,6 +243,11 @@ def mistakes(stack: Stack, uses: Sequence[Use]) -> Iterator[tuple[int, str]]:
         for rule in (_options, *RULES[name]):
             for mistake in rule(stack, options):
                 yield at, f"{stack.name}: {mistake}"
+
+
+def bare(tool: str, decorator: str) -> str:
+    example = f"@{decorator}({EXAMPLE_ARGUMENTS[decorator]})"
+    return f"{tool}: @{decorator} needs an argument. Write it like {example}."
 
 
 def reopened_by(uses: Sequence[Use]) -> Sequence[Use]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from inspect import Parameter
 from types import MethodType, NoneType
 from typing import Any
@@ -22,15 +23,12 @@ _BUILT_IN: dict[str, Any] = {
     "builtins.bool": bool,
     "builtins.float": float,
     "builtins.tuple": tuple,
+    "typing.Any": Any,
     "typing.Mapping": Mapping,
 }
-_BARE = {
-    "idempotent": 'key="order_id"',
-    "times_out": "10",
-    "fails_if": "lambda result: not result",
-    "degrades_to": "another_function",
-    "defaults_to": "[]",
-}
+
+ON_MISTAKE: ContextVar[Callable[[Tool, str], None] | None] = ContextVar("on_mistake", default=None)
+"""`degrade check` sets it, to hear every mistake in a module and not only the first. A call still raises."""
 
 
 def check_at_decoration(tool: Tool) -> None:
@@ -38,9 +36,12 @@ def check_at_decoration(tool: Tool) -> None:
     if isinstance(tool.fn, type) and issubclass(tool.fn, BaseException):
         name = tool.policies[0].decorator
         raise WiringError(f"@{name} took {tool.name} for the tool. Give options by keyword: on={tool.name}.")
+    report = ON_MISTAKE.get()
     stack = LiveStack(tool, complete=False)
     for _, mistake in rules.mistakes(stack, rules.reopened_by(stack.uses)):
-        raise WiringError(mistake)
+        if report is None:
+            raise WiringError(mistake)
+        report(tool, mistake)
 
 
 def check_at_first_call(tool: Tool) -> None:
@@ -70,9 +71,7 @@ def refuse_bare(decorator: str, argument: object) -> None:
         code.co_firstlineno <= caller.f_lineno <= max(line or 0 for _, _, line in code.co_lines())
         and any(each is code for each in caller.f_code.co_consts)
     ) or decorator == "times_out":
-        raise WiringError(
-            f"{function.__name__}: @{decorator} needs an argument. Write it like @{decorator}({_BARE[decorator]})."
-        )
+        raise WiringError(rules.bare(function.__name__, decorator))
 
 
 def _uses(tool: Tool) -> list[Use]:
@@ -95,10 +94,7 @@ def _describe(name: str, fn: Any, signature: inspect.Signature) -> Function:
         Param(p.name, p.kind, p.default is not p.empty, hint(p.annotation))
         for p in signature.parameters.values()
     ]
-    if isinstance(fn, type):
-        returns = ANY
-    else:
-        returns = hint(signature.return_annotation) if trusted else ANY
+    returns = hint(signature.return_annotation) if trusted and not isinstance(fn, type) else ANY
     return Function(name, params, returns, signatures.is_async(fn), signatures.is_generator(fn))
 
 
