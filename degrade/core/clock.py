@@ -14,7 +14,8 @@ class Clock:
         self.monotonic: Callable[[], float] = time.monotonic
 
     def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+        if seconds:
+            time.sleep(seconds)
 
     def asleep(self, seconds: float) -> Awaitable[None]:
         import asyncio

@@ -171,9 +171,7 @@ class WriteConflict(Conclusive):
 class TurnFailed(DegradeError):
     """No step of the turn gave an answer. The user is still owed the `notices`."""
 
-    def __init__(
-        self, message: str, notices: tuple[str, ...] = (), failures: tuple[Failure, ...] = ()
-    ) -> None:
+    def __init__(self, message: str, notices: tuple[str, ...] = (), failures: tuple[Failure, ...] = ()) -> None:
         super().__init__(message)
         self.notices: tuple[str, ...] = notices
         self.failures: tuple[Failure, ...] = failures

@@ -12,7 +12,7 @@ from degrade.core.failure import On
 
 if TYPE_CHECKING:
     from degrade.circuits.circuit import Circuit
-    from degrade.later.incidents import Incident
+    from degrade.later.alerts import Incident
     from degrade.turns.inputs import FallbackPolicy
     from degrade.turns.state import StateManager
 

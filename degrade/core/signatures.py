@@ -18,7 +18,14 @@ RECEIVERS = ("self", "cls")
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 _LANGCHAIN = frozenset(
-    {"ToolRuntime", "RunnableConfig", "InjectedToolArg", "InjectedToolCallId", "InjectedState", "InjectedStore"}
+    {
+        "ToolRuntime",
+        "RunnableConfig",
+        "InjectedToolArg",
+        "InjectedToolCallId",
+        "InjectedState",
+        "InjectedStore",
+    }
     | {"CallbackManagerForToolRun", "AsyncCallbackManagerForToolRun", "BaseCallbackManager"}
 )
 CONTEXT_TYPES: Mapping[str, frozenset[str]] = {
@@ -159,6 +166,27 @@ class Picker:
         del wanted[: self.is_method]
         self.wanted = [p for at, p in enumerate(wanted) if at >= leading or p.kind in VARIADIC]
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.wanted)
+        self.is_async = is_async(callback)
+
+    @functools.cached_property
+    def takes_the_same(self) -> bool:
+        """Whether a call's arguments can be handed over just as they came."""
+        tool = self.tool
+        if tool.receiver or tool.contexts or isinstance(self.callback, staticmethod | classmethod):
+            return False
+        if [p.kind for p in self.wanted] == list(VARIADIC):
+            return True
+        theirs = tool.signature.parameters.values()
+        return len(theirs) == len(self.wanted) and all(
+            (a.name, a.kind) == (b.name, b.kind) and a.default is b.default
+            for a, b in zip(theirs, self.wanted, strict=True)
+        )
+
+    def place(self, mapped: Mapping[str, Any]) -> Arguments:
+        """Arguments given by name, with those that the callback takes only by position moved there."""
+        kwargs = dict(mapped)
+        args = [kwargs.pop(p.name) for p in self.wanted if p.kind is p.POSITIONAL_ONLY and p.name in kwargs]
+        return tuple(args), kwargs
 
     def bound(self, named: Mapping[str, Any]) -> Callable[..., Any]:
         callback: Callable[..., Any] = self.callback

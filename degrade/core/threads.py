@@ -16,7 +16,12 @@ Result: TypeAlias = tuple[Any, BaseException | None]
 IDLE_SECONDS = 10.0
 
 _forkable: weakref.WeakSet[Forkable] = weakref.WeakSet()
-after_fork(lambda: [each.reset() for each in list(_forkable)])
+
+
+@after_fork
+def _start_afresh() -> None:
+    for each in list(_forkable):
+        each.reset()
 
 
 class Forkable:

@@ -38,7 +38,10 @@ class PostgresLedger(Ledger):
         self.url, self.clock = url, clock
         self.options: dict[str, Any] = {"autocommit": True} | {
             name: value
-            for name, value in {"connect_timeout": 5, "tcp_user_timeout": int(PATIENCE_SECONDS * 1000)}.items()
+            for name, value in {
+                "connect_timeout": 5,
+                "tcp_user_timeout": int(PATIENCE_SECONDS * 1000),
+            }.items()
             if name not in parts
         }
         self._offset, self._measured = 0.0, float("-inf")

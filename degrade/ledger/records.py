@@ -130,6 +130,7 @@ class IncidentRecord(Record):
     state: IncidentState = attrs.field(converter=IncidentState)
     kind: str
     error_type: str
+    reason: str
     subject: str | None = None
     """The latest unknown write or dead job in it."""
     last_at: float

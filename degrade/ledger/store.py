@@ -43,7 +43,7 @@ class _Table:
         self.update = f"UPDATE {table} SET {changes} WHERE id = ? AND stamp IN (?, ?)"
 
 
-_table = functools.cache(_Table)
+_table: Callable[[type[Record]], _Table] = functools.cache(_Table)
 
 
 class Ledger(Forkable, abc.ABC):
@@ -87,8 +87,9 @@ class Ledger(Forkable, abc.ABC):
     def save(self, record: R, *others: Record) -> R | None:
         """Store all the records, or none and return None if somebody has changed one since it was read."""
         statements = []
-        saved = [attrs.evolve(each, stamp=new_id(), updated_at=self.now()) for each in (record, *others)]
-        for old, new in zip((record, *others), saved, strict=True):
+        records: tuple[Record, ...] = (record, *others)
+        saved = [attrs.evolve(each, stamp=new_id(), updated_at=self.now()) for each in records]
+        for old, new in zip(records, saved, strict=True):
             table = _table(type(new))
             values = table.values(new)
             if old.stamp is None:

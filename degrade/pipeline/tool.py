@@ -7,13 +7,14 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from degrade.circuits.budget import RetryBudget
 from degrade.circuits.circuit import Circuit, breaker_of
 from degrade.core import policies, signatures
+from degrade.core.frames import Frame
 from degrade.core.policies import Policy
 from degrade.core.signatures import Parameters, Picker
 from degrade.core.values import digest
@@ -36,11 +37,24 @@ GUARDED: weakref.WeakSet[Tool] = weakref.WeakSet()
 class Live:
     """What one tool has learnt in one world."""
 
-    __slots__ = ("breaker", "budget", "cache", "world")
+    __slots__ = ("breaker", "budget", "cache", "loop", "resumed_in", "stragglers", "world")
 
     def __init__(self, world: object, breaker: Breaker | None = None, cache: LastGood | None = None) -> None:
         self.world, self.breaker, self.cache = world, breaker, cache
         self.budget = RetryBudget()
+        self.stragglers: set[object] = set()
+        self.loop: Any = None
+        """The event loop that last called an async tool that defers."""
+        self.resumed_in: int | None = None
+        """The process that has looked for the jobs and alerts that an earlier run left."""
+
+    def succeeded(self, ticket: Any, key: Hashable | None, value: Any) -> None:
+        """All that the inline path has to record."""
+        self.budget.succeeded()
+        if ticket is not None:
+            self.breaker.succeeded(ticket)  # type: ignore[union-attr]
+        if key is not None:
+            self.cache.keep(key, value)  # type: ignore[union-attr]
 
 
 _UNPREPARED = Live(object())
@@ -120,6 +134,12 @@ class Tool:
 
         return Keyer(self.identity, self.name, self.idempotent, self.parameters)
 
+    @functools.cached_property
+    def cache_key(self) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], Hashable | None]:
+        from degrade.pipeline.cache import cache_key
+
+        return functools.partial(cache_key, self)
+
     def picker(self, callback: Any, leading: int = 0) -> Picker:
         found = self._pickers.get((id(callback), leading))
         return found or self._pickers.setdefault((id(callback), leading), Picker(callback, self.parameters, leading))
@@ -147,10 +167,6 @@ class Tool:
             from degrade.pipeline.cache import LastGood
 
             live.cache = LastGood(self.cache.maxsize, world.clock)
-        if self.defer is not None:
-            from degrade.pipeline.deferred import resume_jobs
-
-            resume_jobs(world)
         return live
 
     def can_answer(self) -> bool:
@@ -216,9 +232,14 @@ def importable(module: str) -> str:
         return str(spec.name)
     if not (path := getattr(main, "__file__", None)):
         return "__main__"
+    return module_at(path)[1]
+
+
+def module_at(path: str) -> tuple[str, str]:
+    """The folder to import a file from, and its module's name there."""
     folder, file = os.path.split(os.path.realpath(path))
     parts = [os.path.splitext(file)[0]]
     while os.path.exists(os.path.join(folder, "__init__.py")) and folder != os.path.dirname(folder):
         folder, package = os.path.split(folder)
         parts.insert(0, package)
-    return ".".join(parts)
+    return folder, ".".join(parts)

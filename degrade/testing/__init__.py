@@ -1,1 +1,5 @@
-"""Test helpers."""
+"""Rehearse failures in a unit test."""
+
+from degrade.testing.box import FakeClock, Sandbox, sandbox
+
+__all__ = ["FakeClock", "Sandbox", "sandbox"]

@@ -18,16 +18,16 @@ from degrade.ledger.store import Ledger
 from degrade.writes import states
 
 
-def look(ledger: Ledger, record: WriteRecord) -> tuple[S, WriteRecord]:
+def look(ledger: Ledger, record: WriteRecord, lasting: bool = False) -> tuple[S, WriteRecord]:
     """What a record means now, and the record that says so: an alternative's, if one was handed the write."""
     now = ledger.now()
-    state = states.standing(record, now, is_alive(record.holder, record.lease_until, now))
+    state = states.standing(record, 0 if lasting else now, is_alive(record.holder, record.lease_until, now))
     if state is not S.DELEGATED:
         return state, record
     delegate = ledger.get(WriteRecord, record.via or "")
     if delegate is None or delegate.via == record.id:
         return S.FREE, record
-    state, truth = look(ledger, attrs.evolve(delegate, expires_at=None))
+    state, truth = look(ledger, delegate, lasting=True)  # the alternative's ttl is not this key's
     return (S.FREE, record) if state in states.TAKEABLE else (state, truth)
 
 

@@ -61,7 +61,10 @@ def taken(found: WriteRecord, state: S, wanted: WriteRecord, now: float, held: b
     """The record once the caller who `wanted` it has it. `state` is what `found` stands for."""
     if state in TAKEABLE:
         # A service may remember a refusal under its request id, so other arguments need another id.
-        same = found.state is S.FREE and (found.fingerprint, found.owner) == (wanted.fingerprint, wanted.owner)
+        same = found.state is S.FREE and (found.fingerprint, found.owner) == (
+            wanted.fingerprint,
+            wanted.owner,
+        )
         return attrs.evolve(wanted, stamp=found.stamp, request_id=found.request_id if same else wanted.request_id)
     doubt = found.doubt or state is S.UNKNOWN
     # A holder that is gone stopped at the end of its lease, if not before.

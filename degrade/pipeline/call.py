@@ -1,0 +1,215 @@
+"""One call of a tool: what it inherits from the calls around it, and what it leaves for them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+from degrade.core import errors
+from degrade.core.classify import chain, classify
+from degrade.core.events import Step
+from degrade.core.failure import Failure, Kind
+from degrade.core.messages import for_user
+from degrade.core.world import log, new_id
+from degrade.pipeline import fallbacks
+from degrade.pipeline.attempts import Attempts
+from degrade.pipeline.outcome import Outcome, Source
+
+_REMARKS = {
+    errors.OutcomeUnknown: "unknown",
+    errors.InProgress: "in_progress",
+    errors.AlreadyDone: "already_done",
+    errors.WriteConflict: "conflict",
+}
+
+
+class Call(Attempts):
+    source = Source.DIRECT
+    error: BaseException | None = None
+    age: float | None = None
+    notices: tuple[str, ...] = ()
+    """Sentences that the user is owed, wherever the result goes."""
+    remark: str | None = None
+    """A sentence about this outcome alone."""
+    skipped: tuple[str, ...] = ()
+    """What the fallbacks did or why they did not apply, for the error's note."""
+    offered = False
+    """The result goes to a model."""
+    cache_key: Hashable | None = None
+    stored: bytes | str | None = None
+    """For a tool that defers: its arguments as they were given, or why they cannot be stored."""
+    job: Any = None
+    """The deferred job that this call is a try at."""
+    writes: tuple[Any, ...] = ()
+    """In a turn: this call if it is a write, and the writes made inside it."""
+
+    async def run(self) -> Call:
+        """Run the whole pipeline. Only control flow is raised."""
+        for interceptor in self.world.interceptors:
+            interceptor.before_call(self)
+        turn, started = self.parent.turn, 0.0
+        if self.world.observers or (turn is not None and turn.observers):
+            self.observers, self.id = turn.observers if turn else (), new_id()[:16]
+            started = self.world.clock.monotonic()
+            self.emit(Step.CALL_STARTED)
+        return await self.conclude(self._start(), started)
+
+    async def conclude(self, work: Any, started: float = 0.0) -> Call:
+        try:
+            await work
+        except BaseException as error:  # control flow, or a fault before the body: no fallback covers either
+            self.error, self.source = error, Source.FAILED
+            failure = classify(error, tool=self.tool.name)
+            if failure.kind is Kind.CONTROL:
+                self._finish(started, failure)
+                raise
+            if isinstance(error, errors.WiringError):
+                log.error("%s", error)
+            self.failure = self.note(failure)
+            self.fail(error)
+        if self.parent.parent is not None or self.observers is not None:
+            self._finish(started, self.failure)
+        return self
+
+    async def _start(self) -> None:
+        tool = self.tool
+        self.live = tool.prepare(self.world)
+        if self.parent.busy and (refusal := self.refusal()) is not None:
+            raise refusal
+        if tool.timeout is not None and tool.timeout.total is not None:
+            self.deadline = self.world.clock.monotonic() + tool.timeout.total
+        if tool.cache is not None:
+            self.cache_key = tool.cache_key(self.parent, self.args, self.kwargs)
+        if self.job is None and (tool.defer or tool.escalate):
+            from degrade.pipeline import deferral
+
+            if self.live.resumed_in != os.getpid():
+                self.live.resumed_in = os.getpid()
+                deferral.resume(tool, self.world)
+            if tool.defer is not None:
+                self.stored = deferral.store_arguments(self)
+        await self.proceed()
+
+    def refusal(self) -> BaseException | None:
+        for earlier in self.parent.tried or ():  # a cycle of alternatives has come round
+            if earlier.tool is self.tool and earlier.has_arguments_of(self):
+                return earlier.failure.error  # type: ignore[no-any-return]
+        return None if self.parent.turn is None else self.parent.turn.refusal(self)
+
+    def has_arguments_of(self, other: Call) -> bool:
+        try:
+            return self.named() == other.named()
+        except Exception:  # arrays, say
+            return False
+
+    def named(self) -> dict[str, Any]:
+        return self.tool.parameters.named(self.args, self.kwargs)
+
+    async def proceed(self) -> None:
+        await self.recover(await self.attempt())
+
+    async def recover(self, failure: Failure | None) -> None:
+        """Go on from the first attempt."""
+        if failure is not None and (failure := await self.retry(failure)) is not None:
+            if self.cache_key is not None and failure.kind is Kind.REJECTED:
+                assert self.live.cache is not None
+                self.live.cache.drop(self.cache_key)
+            await self.fall_back(failure)
+        elif self.frame is not None and self.frame.beneath is not None and self.frame.beneath.degraded:
+            self.inherit(self.frame)
+        elif self.cache_key is not None:
+            assert self.live.cache is not None
+            self.live.cache.keep(self.cache_key, self.value)
+
+    async def fall_back(self, failure: Failure) -> None:
+        if self.conclusive is not None:
+            self.fail(self.conclusive)
+        elif self.job is not None:
+            self.fail(failure.error)
+        else:
+            await fallbacks.descend(self, failure)
+
+    def inherit(self, frame: Any) -> None:
+        """A result made from stale or stand-in data is not fresh: it keeps their notices, and is not cached."""
+        for inner in list(frame.beneath.degraded.values()) if frame.beneath else ():
+            if inner.error is None:
+                self.notices += tuple(notice for notice in inner.notices if notice not in self.notices)
+                self.remark = self.remark or inner.remark
+                if inner.age is not None:
+                    self.age = max(self.age or 0.0, inner.age)
+                if self.source is Source.DIRECT and self._wraps(inner):
+                    self.source = inner.source
+
+    def _wraps(self, inner: Call) -> bool:
+        """Whether this is the same tool, seen through somebody else's decorator or a framework's hook."""
+        return inner.tool is self.tool.inner or (not self.tool.policies and inner.tool.name == self.tool.name)
+
+    def say(self, sentence: str, **fields: str) -> str:
+        return for_user(getattr(self.world.settings.messages, sentence), self.tool.name, **fields)
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.value, self.source = error, None, Source.FAILED
+        links = list(chain(error))
+        beneath = self.frame.beneath if self.frame else None
+        for inner in list(beneath.degraded.values()) if beneath else ():
+            if any(inner.error is link for link in links):
+                self.notices += tuple(notice for notice in inner.notices if notice not in self.notices)
+                self.source, self.remark = inner.source, inner.remark
+        if isinstance(error, errors.Deferred):
+            self.source, self.notices = Source.DEFERRED, self.notices or (self.say("queued"),)
+        elif isinstance(error, errors.Escalated):
+            self.source = Source.ESCALATED
+        elif self.remark is None and type(error) in _REMARKS:
+            self.remark = self.say(_REMARKS[type(error)])
+
+    def _finish(self, started: float, failure: Failure | None) -> None:
+        fresh = self.source is Source.DIRECT or self.source is Source.REPLAY
+        if self.observers is not None:
+            duration = self.world.clock.monotonic() - started
+            failure = None if fresh else failure
+            self.emit(Step.CALL_ENDED, failure, attempt=self.attempts, duration=duration, source=self.source)
+        if self.notices or self.remark or self.source is Source.REPLAY:
+            for beneath in self.parent.reports():
+                earlier = beneath.degraded.get(self.tool.name)
+                if earlier is None or (earlier.age or 0.0) <= (self.age or 0.0):  # the oldest data counts
+                    beneath.degraded[self.tool.name] = self
+        if self.parent.turn is not None:
+            self.parent.turn.record(self, failure)
+
+    def result(self) -> Any:
+        """What a plain call returns or raises."""
+        if self.error is None:
+            return self.value
+        if self.tool.policies and (self.stop is not None or self.skipped):
+            self._annotate(self.error)
+        raise self.error
+
+    def _annotate(self, error: BaseException) -> None:
+        prefix = f"degrade: {self.tool.name} "
+        stopped = "an argument is an iterator that was used up" if self.spent_an_argument() else self.unsafe
+        note = f"{prefix}made {self.attempts} attempt(s), then stopped: {stopped or self.stop}."
+        try:  # one exception object may be raised again and again
+            others = [each for each in getattr(error, "__notes__", ()) if not str(each).startswith(prefix)]
+            error.__notes__ = [*others, " ".join((note, *self.skipped))]
+        except (AttributeError, TypeError):  # a frozen exception
+            return
+
+    def outcome(self) -> Outcome[Any]:
+        sentences = (self.remark, *self.notices) if self.remark else self.notices
+        attempts, failures = self.attempts, self.failures
+        if not self.tool.policies and self.frame is not None and self.frame.beneath is not None:
+            for inner in list(self.frame.beneath.degraded.values()):
+                if self._wraps(inner):
+                    attempts, failures = inner.attempts, inner.failures
+        return Outcome(
+            self.tool.name,
+            self.source,
+            self.value,
+            self.error,
+            attempts,
+            failures,
+            self.age,
+            " ".join(sentences) or None,
+            self.tool.is_write,
+        )

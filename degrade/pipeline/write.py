@@ -1,0 +1,378 @@
+"""A call that is a write: the same pipeline, inside a claim on its key."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from degrade.core import errors
+from degrade.core.classify import classify, is_evidence, matches
+from degrade.core.events import Step, Stop
+from degrade.core.failure import Failure, Kind
+from degrade.core.frames import Frame, detached, user
+from degrade.core.messages import date
+from degrade.core.threads import LEDGER_IO
+from degrade.core.values import copy_containers
+from degrade.core.world import log, log_fault, new_id
+from degrade.ledger import codec
+from degrade.ledger.opening import ledger_of
+from degrade.ledger.records import WriteRecord
+from degrade.ledger.records import WriteState as S
+from degrade.pipeline import fallbacks
+from degrade.pipeline.call import Call
+from degrade.pipeline.outcome import Source
+from degrade.pipeline.ports import Port
+from degrade.writes import states
+from degrade.writes.claims import Claim
+
+CONFIRM_SECONDS = 30.0
+"""The time limit of `confirm`, for a tool that has none."""
+
+
+class WriteCall(Call):
+    apart = True
+    claim: Claim
+    arguments: dict[str, Any]
+    """As they were before the body ran."""
+    performed = False
+    """This call held the key, and did not only learn of another's write."""
+    has_value = False
+    in_body = False
+    delegate: WriteCall | None = None
+    """The alternative's write."""
+    covering: WriteCall | None = None
+    """The write that this one is the alternative of."""
+    finished = False
+
+    @property
+    def confirm(self) -> Any:
+        return self.tool.idempotent and self.tool.idempotent.confirm
+
+    @property
+    def resends(self) -> bool:
+        return self.tool.idempotent is not None and self.tool.idempotent.downstream_dedupes
+
+    async def proceed(self) -> None:
+        self._ambient = sys.exception()
+        self.arguments = copy_containers(self.named())
+        wanted = self.wanted()
+        self.claim = Claim(ledger_of(self.world), wanted, self.world.settings.lease, self._encode, self._changed)
+        # Seen by the enclosing attempts before we look at them: either they wait for us, or we do not start.
+        reports = list(self.parent.reports())
+        for beneath in reports:
+            beneath.unsettled[self] = None
+        try:
+            if self.parent.turn is not None:
+                await self.parent.turn.admit_write(self)
+            await self._cover()
+            if await self._acquire():
+                await self.recover(await self._first_attempt())
+        except GeneratorExit:  # the task is being destroyed, and may await nothing more
+            LEDGER_IO.submit(self._release)
+            self.finished = True
+            raise
+        finally:
+            try:
+                if self.claim.held and not self.finished:
+                    await self.port.io(self._release)
+            finally:
+                self._report(reports)
+
+    def wanted(self) -> WriteRecord:
+        tool, policy, origin = self.tool, self.tool.idempotent, self.parent.origin
+        record_id, label, fingerprint = tool.keyer.identify(self.arguments, origin)
+        owner = None
+        if policy is None or not policy.shared:
+            scope = policy.scope if policy else None
+            owner = (scope and user(tool.picker(scope)(self.arguments))) or self.parent.owner()
+        turn = origin.turn if origin else None
+        return WriteRecord(
+            id=record_id,
+            tool=tool.identity,
+            state=S.RUNNING,
+            created_at=0.0,
+            updated_at=0.0,
+            key=label,
+            owner=owner,
+            fingerprint=fingerprint,
+            request_id=new_id(),
+            ttl=policy.ttl if policy else None if turn else 0.0,  # nothing can repeat a keyless call outside a turn
+            turn=turn,
+            session=origin.session if origin and tool.irreversible else None,
+        )
+
+    async def _cover(self) -> None:
+        """If this is a write's alternative, have that write's record point here first."""
+        for frame in self.parent.lineage():
+            outer = frame.call
+            if isinstance(outer, WriteCall):
+                if frame.tried is not None and (outer.delegate is None or not outer.delegate.took_it()):
+                    await self.port.io(functools.partial(outer.claim.delegate, self.claim.wanted.id))
+                    outer.delegate, self.covering = self, outer
+                return
+
+    def took_it(self) -> bool:
+        """Whether this write has happened, may have, or is going to."""
+        return self.claim.conflict is None and self.claim.state not in states.TAKEABLE
+
+    async def _acquire(self) -> bool:
+        """True when this call holds the key. Else it has the earlier write's result, or raises."""
+        claim, policy = self.claim, self.tool.idempotent
+        take = functools.partial(
+            claim.take,
+            resend=self.resends,
+            confirm=bool(self.confirm),
+            job=self.job and self.job.id,
+            undoable=bool(policy and policy.undo),
+        )
+        give_up, pause = None, 0.002
+        while True:
+            await self.port.io(take)
+            if claim.held:
+                self.performed = True
+                return True
+            if claim.conflict is not None:
+                raise errors.WriteConflict(
+                    f"{self.tool.name} was not carried out: its key was used before {claim.conflict}. For a new "
+                    "write use another key. If an argument may differ on a repeat, name it in ignore=."
+                )
+            if claim.state not in (S.RUNNING, S.UNDOING):
+                break
+            give_up = give_up or time.monotonic() + self.patience()
+            if time.monotonic() >= give_up:
+                raise errors.InProgress(f"{self.tool.name} is still being carried out by another caller.")
+            await self.port.pause(pause)
+            pause = min(2 * pause, 0.1)
+        if claim.state is S.QUEUED:
+            raise errors.Deferred(f"{self.tool.name} is already queued.", claim.record.job or "")
+        if claim.state is S.UNKNOWN:
+            await self._fail_unknown(None)
+        else:
+            self._replay()
+        return False
+
+    def patience(self) -> float:
+        """How long to wait for another caller. Not at all for a job, or if that caller is waiting for us."""
+        outers = (frame.call for frame in self.parent.lineage() if isinstance(frame.call, WriteCall))
+        if self.job is not None or any(outer.claim.wanted.id == self.claim.wanted.id for outer in outers):
+            return 0.0
+        own = None if self.deadline is None else self.deadline - self.world.clock.monotonic()
+        return min(each for each in (self.world.settings.write_wait, self.parent.time_left(), own) if each is not None)
+
+    def _replay(self) -> None:
+        record = self.claim.record
+        try:
+            if record.result is None:
+                raise codec.Unstorable("it was not stored")
+            self.value = codec.decode(record.result, self.tool.parameters.hints["return"])
+        except codec.Unstorable as why:
+            if record.result is not None or self.tool.parameters.hints["return"] is not type(None):
+                raise errors.AlreadyDone(
+                    f"{self.tool.name} was already carried out, and its result cannot be replayed: {why}."
+                ) from None
+        self._mark_replayed(record)
+
+    def _mark_replayed(self, record: WriteRecord) -> None:
+        when = record.ended_at or record.created_at
+        self.source, self.age = Source.REPLAY, max(0.0, self.world.clock.time() - when)
+        if record.turn is None or record.turn != self.claim.wanted.turn:
+            self.notices = (self.say("replayed", date=date(when)),)
+
+    async def _first_attempt(self) -> Failure | None:
+        if self.claim.doubt and self.confirm:  # an earlier caller's
+            doubt = await self._resolve(Failure(self.unknown(None), Kind.TRANSIENT, tool=self.tool.name))
+            if doubt is None:
+                self._mark_replayed(self.claim.record)
+                return None
+            if self.claim.doubt and not self.resends:
+                return doubt
+        return await self.attempt()
+
+    async def attempt(self) -> Failure | None:
+        failure = await super().attempt()
+        if failure is not None and self.claim.doubt:
+            return await self._resolve(failure)
+        self.has_value = failure is None
+        return failure
+
+    def enter(self, frame: Frame) -> Callable[..., Any]:
+        if (refusal := self._too_late()) is not None:
+            raise refusal
+        frame.write, frame.request_id, frame.busy = self, self.claim.record.request_id, True
+        body = super().enter(frame)
+        self.in_body = True
+        return body
+
+    def _too_late(self) -> BaseException | None:
+        """Whoever asked for this write may have moved on, to a retry or a fallback that does it another way."""
+        if self.parent.write is None or not self.parent.write.in_flight():
+            keyless = self.tool.idempotent is None
+            if any(frame.abandoned or (keyless and frame.failed) for frame in self.parent.lineage()):
+                return errors.ToolsDisabled(f"{self.tool.name} did not run: the attempt that called it has ended.")
+        return None if self.parent.turn is None else self.parent.turn.refusal(self)
+
+    def in_flight(self) -> bool:
+        return not self.finished or self.claim.stragglers > 0
+
+    def judge(self, frame: Frame, ticket: Any, result: Any, started: float = 0.0) -> Failure | None:
+        try:
+            return super().judge(frame, ticket, result, started)
+        except errors.WiringError:  # a coroutine, which was closed before it could start
+            self.in_body = False
+            raise
+
+    def assess(self, frame: Frame, failure: Failure) -> Failure:
+        super().assess(frame, failure)
+        if frame.write is not self:  # an alternative, whose own record says what it did
+            if self.delegate is not None and self.delegate.took_it():
+                self.unsafe = f"{self.delegate.tool.name} has taken the write"
+            return failure
+        declared = [policy.not_applied for policy in (self.tool.idempotent, self.tool.irreversible) if policy]
+        not_applied = not (frame.straggler or frame.abandoned or self.unsafe or self.conclusive) and (
+            is_evidence(failure, self._ambient) or any(matches(on, failure, every=True) for on in declared)
+        )
+        if not not_applied:
+            self.claim.suspect(frame.straggler)
+        self.in_body = False
+        return attrs.evolve(failure, maybe_applied=not not_applied)
+
+    async def _resolve(self, failure: Failure) -> Failure | None:
+        """Look for a way out of the doubt. None means that the write happened, and `value` is set."""
+        for _ in range(3):  # a body that runs late starts the settling time again
+            limit, left = (
+                self.tool.timeout.seconds if self.tool.timeout else CONFIRM_SECONDS,
+                self.parent.time_left(),
+            )
+            if (
+                unsettled := await self.inquire(self.port, max(1.0, limit if left is None else min(limit, left)))
+            ) is None:
+                return None if self.has_value else failure
+            if unsettled <= 0:
+                self.claim.doubt = False
+                return attrs.evolve(failure, maybe_applied=False)
+            waiting = attrs.evolve(failure, retry_after=max(unsettled, failure.retry_after or 0.0))
+            if super().reason_to_stop(failure) is not None or not self.fits(unsettled, unsettled):
+                break
+            await self.wait(waiting, unsettled)
+        return waiting
+
+    async def inquire(self, port: Port, limit: float) -> float | None:
+        """Ask `confirm`. Returns the seconds until its "nothing" counts, or None if it gave no such answer."""
+        claim, policy = self.claim, self.tool.idempotent
+        if claim.late is None and policy is not None and policy.confirm is not None:
+            # Taken before the question: an answer from before the settling time proves nothing.
+            unsettled = await port.io(functools.partial(claim.unsettled, policy.settle))
+            picker, frame = self.tool.picker(policy.confirm), self.aside()
+            args, kwargs = picker.arguments(self.arguments)
+            found, error = await port.callback(frame, picker.bound(self.arguments), args, kwargs, limit)
+            if error is not None:
+                if classify(error).kind is Kind.CONTROL:
+                    raise error
+                log_fault(f"the confirm of {self.tool.name}", error)
+            elif frame.beneath is not None and any(
+                c.source is not Source.ALTERNATIVE for c in frame.beneath.degraded.values()
+            ):
+                log.warning("%s: its confirm used a cached or default value, which proves nothing.", self.tool.name)
+            elif found is not None and (found is not False or self.tool.parameters.hints["return"] is bool):
+                plain_yes = found is True and self.tool.parameters.hints["return"] in (type(None), Any)
+                self.value, self.has_value = None if plain_yes else found, True
+            elif claim.late is None and not self.resends:
+                return unsettled
+        if claim.late is not None and not self.has_value:
+            (self.value,), self.has_value = claim.late, True
+        return None
+
+    def aside(self) -> Frame:
+        """A frame for `confirm` or `undo`, which run even when the turn's tools may not."""
+        frame = detached(self.parent.origin)
+        frame.request_id = self.claim.record.request_id
+        return frame
+
+    def reason_to_stop(self, failure: Failure) -> Stop | None:
+        if (self.claim.doubt and not self.resends) or self._too_late() is not None:
+            return Stop.FATAL
+        return super().reason_to_stop(failure)
+
+    async def fall_back(self, failure: Failure) -> None:
+        if self._too_late() is not None:
+            self.unsafe = self.unsafe or "the attempt that called it has ended"
+        if not self.claim.doubt:
+            await super().fall_back(failure)
+            self.has_value = self.error is None
+        elif self.conclusive is not None:
+            self.fail(self.conclusive)
+        elif self.job is None and (self.resends or self.confirm) and (queued := await fallbacks.defer(self, failure)):
+            self.fail(queued)
+        elif self.claim.late is not None:
+            (self.value,), self.has_value = self.claim.late, True
+        else:
+            await self._fail_unknown(failure)
+
+    async def _fail_unknown(self, failure: Failure | None) -> None:
+        error = self.unknown(failure.error if failure else None, failure.retry_after if failure else None)
+        if failure is not None and isinstance(failure.error, errors.OutcomeUnknown):
+            error.__cause__ = None
+        its = self.note(classify(error, tool=self.tool.name))
+        self.failure = self.failure or its
+        if self.tool.escalate is not None and self.job is None:
+            await fallbacks.escalate(self, its, error.write_id)
+        self.fail(error)
+
+    def unknown(self, cause: BaseException | None, retry_after: float | None = None) -> errors.OutcomeUnknown:
+        write_id = self.claim.record.id
+        command = f"degrade ledger resolve {write_id}{self.claim.ledger.option}"
+        error = errors.OutcomeUnknown(
+            f"{self.tool.name} may or may not have taken effect, so it is not sent again. Check with the service, "
+            f"then run `{command} --applied` or `{command} --not-applied`. To settle such cases without a person, "
+            "give @idempotent confirm= or downstream_dedupes=True, and name errors that prove no effect in "
+            "not_applied=.",
+            write_id,
+            retry_after,
+        )
+        error.__cause__ = cause
+        return error
+
+    def _release(self) -> None:
+        claim = self.claim
+        if not claim.held:
+            return
+        if self.has_value:
+            return claim.complete(self.value)
+        if self.in_body:  # interrupted before its failure was looked at
+            claim.suspect(None)
+        if self.delegate is not None and self.delegate.took_it():
+            state = S.DELEGATED
+        elif self.job is not None and self.job_goes_on():
+            state = S.QUEUED
+        else:
+            state = S.UNKNOWN if claim.doubt else S.FREE
+        claim.release(state, type(self.failure.error).__name__ if self.failure else None)
+
+    def job_goes_on(self) -> bool:
+        return False
+
+    def _report(self, reports: list[Any]) -> None:
+        self.finished = True
+        took_it = self.took_it() and self.delegate is None
+        for beneath in reports:
+            if took_it and self.tool.idempotent is None:
+                beneath.irreversible = self.tool.name
+            beneath.wrote = beneath.wrote or took_it
+            if not (took_it and self.claim.state is S.UNKNOWN):
+                del beneath.unsettled[self]
+
+    def _encode(self, value: Any) -> bytes | None:
+        try:
+            return codec.encode(value, self.tool.parameters.hints["return"])
+        except codec.Unstorable as why:
+            if self.claim.wanted.ttl != 0:
+                log.warning("%s: its result is not stored, as %s. A repeat raises AlreadyDone.", self.tool.name, why)
+            return None
+
+    def _changed(self, record: WriteRecord) -> None:
+        self.emit(Step.WRITE_CHANGED, state=record.state, record=record.id)

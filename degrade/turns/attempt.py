@@ -1,0 +1,133 @@
+"""One attempt at a turn, as the tools that run inside it see it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from degrade.core.errors import InProgress, ToolsDisabled, WriteConflict
+from degrade.core.failure import Failure, Trait
+from degrade.pipeline.call import Call
+from degrade.pipeline.outcome import Outcome, Source
+from degrade.turns.inputs import TurnInput
+
+if TYPE_CHECKING:
+    from degrade.pipeline.write import WriteCall
+    from degrade.turns.ladder import Ladder
+
+tick = itertools.count().__next__
+"""Orders writes and points of no return, across threads."""
+
+
+@attrs.define(eq=False)
+class Entry:
+    """A write that was called in a turn."""
+
+    call: WriteCall
+    started: int = attrs.field(factory=tick)
+    ended: float = math.inf
+    undo_failed: bool = False
+
+
+@attrs.frozen(eq=False)
+class Given:
+    """A result that the executor, or through it the model, was given."""
+
+    call: Call
+    outcome: Outcome[Any]
+    at: float
+    attempt: Attempt
+
+
+class Attempt:
+    def __init__(self, ladder: Ladder, inp: TurnInput) -> None:
+        self.ladder, self.inp = ladder, inp
+        self.observers = ladder.observers
+        self.outer: Attempt | None = ladder.parent.turn
+        """The attempt of the turn that this turn runs inside."""
+        self.history = list(inp.history)
+        self.sealed = self.paused = False
+        self.entries: list[Entry] = []
+        self.floor: float = -1
+        """Writes that started before this stay: the last point of no return."""
+
+    def allows(self, name: str) -> bool:
+        """Whether the model may use the tool with this name."""
+        allowed = self.ladder.policy.allowed_tools
+        return not self.inp.skip_tool_calls and (allowed is None or name in allowed)
+
+    def refusal(self, call: Call) -> BaseException | None:
+        name, enclosing = call.tool.name, call.parent.write
+        if enclosing is not None and enclosing.in_flight() and enclosing.parent.turn is self:
+            return None  # stopping a write halfway would only leave it unknown
+        if self.sealed:
+            return ToolsDisabled(f"{name} did not run: the attempt that called it has ended.")
+        if (call.offered or call.tool.is_write) and not self.allows(name):
+            stands_in = any(frame.tried is not None for frame in call.parent.lineage())
+            if self.inp.skip_tool_calls or not stands_in:
+                return ToolsDisabled(f"{name} did not run: it is not allowed in this step of the turn.")
+        if self.outer is not None and (self.outer.sealed or self.outer.inp.skip_tool_calls):
+            return self.outer.refusal(call)
+        return None
+
+    def note(self, failure: Failure) -> None:
+        self.ladder.failures.setdefault(id(failure.error), failure)
+
+    def record(self, call: Call, failure: Failure | None) -> None:
+        """Hear that a call has ended."""
+        ladder = self.ladder
+        if call.tool.claims:
+            for entry in reversed(self.entries):
+                if entry.call is call:
+                    entry.ended = tick()
+                    break
+        if failure is not None and failure.trait is Trait.PAUSE:
+            self.paused = True
+        elif call.source is not Source.DIRECT and call.source is not Source.REPLAY:
+            ladder.troubled = True
+            if call.error is not None or call.source is Source.DEFAULT:
+                ladder.owed.update(dict.fromkeys(call.notices))
+        if not self.sealed and (call.offered or call.parent.call is ladder.call):
+            ladder.given.append(Given(call, call.outcome(), call.world.clock.time(), self))
+
+    async def admit_write(self, call: WriteCall) -> None:
+        """Enter a write before it may start. Raises if the turn forbids it."""
+        entry, journal = Entry(call), self.ladder.open_journal()
+        attempt: Attempt | None = self
+        while attempt is not None:
+            attempt.entries.append(entry)
+            attempt.ladder.entries.append(entry)
+            attempt = attempt.outer
+        call.writes = (call,)
+        for frame in call.parent.lineage():
+            if isinstance(frame.call, Call):
+                frame.call.writes += (call,)
+        give_up = time.monotonic() + call.patience()
+        while journal.record is None and not await call.port.io(journal.open):
+            if time.monotonic() >= give_up:
+                raise InProgress(f"{call.tool.name} did not run: another worker is running this turn.")
+            await call.port.pause(0.05)
+        if call.tool.idempotent is None:
+            if journal.forbids(call):
+                raise WriteConflict(
+                    f"{call.tool.name} was not carried out: it has already run in this turn, and cannot be taken "
+                    "back. To allow calls that are really different, give it a key with @idempotent."
+                )
+            self._check_receiver(call)
+            journal.keyless.append(call)
+
+    def _check_receiver(self, call: WriteCall) -> None:
+        """Instances share a method's keys, so another instance's write would pass for a repeat, and be lost."""
+        receiver = call.arguments.get("self")
+        for entry in list(self.entries):
+            other = entry.call
+            same = other.claim.wanted.id == call.claim.wanted.id and other.took_it()
+            if same and other.arguments.get("self") is not receiver:
+                raise WriteConflict(
+                    f"{call.tool.name} was not carried out: another instance made the same call in this turn. To "
+                    'tell instances apart, give it a key such as @idempotent(key="self.id", within="turn").'
+                )

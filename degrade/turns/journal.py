@@ -1,0 +1,144 @@
+"""What the ledger knows of a turn: its writes in earlier runs, and who is running it now.
+
+A turn gets a record at its first write. Holding that record keeps a second worker, given the same turn, from
+sending the same message in other words.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import TYPE_CHECKING
+
+import attrs
+
+from degrade.core.errors import LedgerError
+from degrade.core.frames import Origin
+from degrade.core.world import World, log
+from degrade.ledger.holders import HEARTBEAT, is_alive, new_holder
+from degrade.ledger.opening import ledger_of
+from degrade.ledger.records import TurnRecord, TurnState, WriteRecord, WriteState
+from degrade.writes import states
+from degrade.writes.claims import look
+
+if TYPE_CHECKING:
+    from degrade.pipeline.write import WriteCall
+
+SESSION_NOTES = 10
+
+
+class Journal:
+    """Methods that say so block on the ledger. Turns that run inside this one share it."""
+
+    def __init__(self, world: World, origin: Origin, name: str) -> None:
+        assert origin.turn is not None
+        self.world, self.origin, self.name, self.id = world, origin, name, origin.turn
+        self.ledger = ledger_of(world)
+        self.earlier: list[tuple[WriteState, WriteRecord]] = []
+        """This turn's writes from before a pause or a crash."""
+        self.session: list[tuple[WriteState, WriteRecord]] = []
+        """The irreversible writes of the session's other turns."""
+        self.keyless: list[WriteCall] = []
+        self.barred: set[str] = set()
+        self.record: TurnRecord | None = None
+        self.closed = False
+        self._lock = threading.Lock()
+
+    def load(self) -> None:
+        """Blocks."""
+        if not self.ledger.exists():
+            return
+        where = "session = ? AND turn <> ? ORDER BY created_at DESC LIMIT ?"
+        found = self.ledger.select(WriteRecord, where, self.origin.session, self.id, SESSION_NOTES)
+        self.session = self._standing(found[::-1])
+        record = self.ledger.get(TurnRecord, self.id)
+        if record is not None and (record.state is TurnState.ENDED or not self.open()):
+            self._recall(record)
+
+    def _standing(self, records: list[WriteRecord]) -> list[tuple[WriteState, WriteRecord]]:
+        pairs = [(look(self.ledger, record, lasting=True)[0], record) for record in records if record.via is None]
+        return [pair for pair in pairs if pair[0] is not WriteState.FREE]
+
+    def _recall(self, record: TurnRecord) -> None:
+        self.earlier = self._standing(self.ledger.select(WriteRecord, "turn = ? ORDER BY created_at", self.id))
+        self.barred.update(record.barred.splitlines())
+        if record.state is not TurnState.PAUSED:  # it crashed or answered, so a new call would be a rewording
+            self.bar()
+
+    def open(self) -> bool:
+        """Take the turn's record, or return False while another run has it. Blocks."""
+        with self._lock:
+            while self.record is None and not self.closed:
+                found, now, lease = (
+                    self.ledger.get(TurnRecord, self.id),
+                    self.ledger.now(),
+                    self.world.settings.lease,
+                )
+                if found is not None:
+                    if is_alive(found.holder, found.lease_until, now):
+                        return False
+                    self._recall(found)
+                holder = new_holder()
+                self.record = self.ledger.save(
+                    TurnRecord(
+                        id=self.id,
+                        tool=self.name,
+                        state=TurnState.RUNNING,
+                        turn_id=ascii(self.origin.turn_id)[1:-1][:200],
+                        created_at=found.created_at if found else now,
+                        updated_at=now,
+                        holder=holder,
+                        lease_until=now + lease,
+                        stamp=found.stamp if found else None,
+                    )
+                )
+                if self.record is not None:
+                    HEARTBEAT.keep(holder, functools.partial(self._renew, holder, lease), lease)
+            return True
+
+    def _renew(self, holder: str, lease: float) -> None:
+        if self.ledger.closed:
+            HEARTBEAT.drop(holder)
+        elif self.closed:
+            self._save_end()
+        else:
+            self.ledger.renew(TurnRecord, self.id, holder, lease)
+
+    def close_unused(self) -> bool:
+        """Close it without blocking, if it has no record and is not getting one."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        self.closed = self.closed or self.record is None
+        self._lock.release()
+        return self.closed
+
+    def close(self, paused: bool) -> None:
+        """Blocks. If the ledger fails, the heartbeat tries again."""
+        with self._lock:
+            self._end = TurnState.PAUSED if paused else TurnState.ENDED
+            self.closed = True
+        try:
+            self._save_end()
+        except LedgerError as error:
+            log.error("%s: the end of its turn could not be recorded yet. %s", self.name, error)
+
+    def _save_end(self) -> None:
+        if self.record is not None and self.record.holder is not None:
+            self.ledger.save(attrs.evolve(self.record, state=self._end, holder=None, barred="\n".join(self.barred)))
+            HEARTBEAT.drop(self.record.holder)
+
+    def _keyless_runs(self) -> list[tuple[str, str, WriteState]]:
+        """Each keyless write that has happened or may have: its tool, its id and its state."""
+        runs = [(record.tool, record.id, state) for state, record in self.earlier if not record.key]
+        runs += [(call.tool.identity, call.claim.wanted.id, call.claim.state) for call in list(self.keyless)]
+        return [run for run in runs if run[2] not in states.TAKEABLE]
+
+    def bar(self) -> None:
+        """An attempt has failed: the keyless tools that have run may not run again with other arguments."""
+        self.barred.update(tool for tool, _, _ in self._keyless_runs())
+
+    def forbids(self, call: WriteCall) -> bool:
+        runs = [run for run in self._keyless_runs() if run[0] == call.tool.identity]
+        if any(record_id == call.claim.wanted.id for _, record_id, _ in runs):
+            return False  # an identical call, which replays
+        return bool(runs) and (call.tool.identity in self.barred or any(run[2] is WriteState.UNKNOWN for run in runs))
