@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from degrade.core.errors import LedgerError
 from degrade.core.threads import Forkable
 from degrade.core.world import new_id
 from degrade.ledger import schema
-from degrade.ledger.records import Record
+from degrade.ledger.records import IncidentRecord, JobRecord, Record, TurnRecord, WriteRecord
 
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
@@ -43,7 +42,7 @@ class _Table:
         self.update = f"UPDATE {table} SET {changes} WHERE id = ? AND stamp IN (?, ?)"
 
 
-_table: Callable[[type[Record]], _Table] = functools.cache(_Table)
+_TABLES = {cls.table: _Table(cls) for cls in (WriteRecord, JobRecord, TurnRecord, IncidentRecord)}
 
 
 class Ledger(Forkable, abc.ABC):
@@ -80,7 +79,7 @@ class Ledger(Forkable, abc.ABC):
 
     def select(self, cls: type[R], where: str, *params: Any) -> list[R]:
         """The records that match `where`, which is our own SQL: values go in `params`."""
-        table = _table(cls)
+        table = _TABLES[cls.table]
         rows = self.run(lambda execute: execute(table.select + where, params).fetchall())
         return [cls(**dict(zip(table.columns, row, strict=True))) for row in rows]
 
@@ -90,7 +89,7 @@ class Ledger(Forkable, abc.ABC):
         records: tuple[Record, ...] = (record, *others)
         saved = [attrs.evolve(each, stamp=new_id(), updated_at=self.now()) for each in records]
         for old, new in zip(records, saved, strict=True):
-            table = _table(type(new))
+            table = _TABLES[new.table]
             values = table.values(new)
             if old.stamp is None:
                 statements.append((table.insert, values))

@@ -66,8 +66,7 @@ def _steps(tool: Tool) -> Iterator[str]:
     attempts = _attempts(
         tool,
         tool.retry.max_attempts if tool.retry else 1,
-        timeout and timeout.seconds,
-        timeout and timeout.total,
+        *limits,
     )
     yield attempts + (f", each running [{'; '.join(_steps(tool.inner))}]" if tool.inner else "")
     for policy in tool.alternatives:

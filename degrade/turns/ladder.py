@@ -88,7 +88,7 @@ class Ladder:
 
     async def descend(self) -> None:
         """Sets `stage` and `value`, if any step answers. Only control flow is raised, after its rollback."""
-        self.primary.emit(Step.TURN_STARTED)
+        self.primary.emit(Step.TURN_STARTED, state="streaming" if self.tool.is_generator else None)
         try:
             await self._load()
             if not await self._ask_models() and self.policy.enable_graceful_degradation:
