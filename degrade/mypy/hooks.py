@@ -18,13 +18,9 @@ from degrade.mypy.stack import TypedStack
 from degrade.wiring import rules
 from degrade.wiring.facts import Use
 
-WIRING: ErrorCode = ErrorCode(
-    "degrade-wiring", "Check that degrade's decorators fit their function", "General"
-)
+WIRING: ErrorCode = ErrorCode("degrade-wiring", "Check that degrade's decorators fit their function", "General")
 
-_DECORATORS = {
-    f"degrade.{'turn_decorator' if name == 'turn' else 'decorators'}.{name}": name for name in rules.RULES
-}
+_DECORATORS = {f"degrade.{'turn_decorator' if name == 'turn' else 'decorators'}.{name}": name for name in rules.RULES}
 _WAITING = ("degrade.wiring.wrap.Decorator", "degrade.turn_decorator.TurnDecorator")
 _APPLY = frozenset(f"{name}.__call__" for name in _WAITING)
 
@@ -53,9 +49,7 @@ class WiringPlugin(Plugin):
                 raise
         return ctx.default_return_type
 
-    def _applied(
-        self, api: TypeChecker, source: Source, decorator: str | None, given: nodes.TempNode
-    ) -> None:
+    def _applied(self, api: TypeChecker, source: Source, decorator: str | None, given: nodes.TempNode) -> None:
         definition, expr, nested = source.places[given.line, given.column]
         if decorator in rules.EXAMPLE_ARGUMENTS:
             return _report(api, rules.bare(definition.name, decorator), expr)
@@ -96,9 +90,7 @@ def _called(ctx: FunctionContext, source: Source, decorator: str) -> types.Type:
     if isinstance(result, types.Instance) and _is_waiting(result) and (use := options.read(ctx, decorator)):
         source.uses[ctx.context] = use
         if (variable := source.variable_for(ctx.context)) is not None:
-            return options.store(
-                use, variable.fullname, result, ctx.api.named_generic_type("builtins.object", [])
-            )
+            return options.store(use, variable.fullname, result, ctx.api.named_generic_type("builtins.object", []))
     return result
 
 
@@ -112,9 +104,7 @@ def _is_ours(expr: nodes.Expression) -> bool:
     if isinstance(expr, nodes.CallExpr):
         return isinstance(expr.callee, nodes.RefExpr) and expr.callee.fullname in _DECORATORS
     if isinstance(expr, nodes.RefExpr):
-        return expr.fullname in _DECORATORS or (
-            isinstance(expr.node, nodes.Var) and _is_waiting(expr.node.type)
-        )
+        return expr.fullname in _DECORATORS or (isinstance(expr.node, nodes.Var) and _is_waiting(expr.node.type))
     return False
 
 

@@ -26,9 +26,7 @@ class Static(Opaque):
 def read(ctx: FunctionContext, decorator: str) -> Use | None:
     """None when `*` or `**` hides which options are given."""
     options = {}
-    for name, exprs, given, kinds in zip(
-        ctx.callee_arg_names, ctx.args, ctx.arg_types, ctx.arg_kinds, strict=True
-    ):
+    for name, exprs, given, kinds in zip(ctx.callee_arg_names, ctx.args, ctx.arg_types, ctx.arg_kinds, strict=True):
         if exprs and kinds[0].is_star():
             return None
         if exprs and name is not None:

@@ -61,9 +61,7 @@ def _argument(hint: ProperType, base: str, at: int) -> types.Type | None:
 
 
 def _params(signature: CallableType, names: Sequence[str | None]) -> Sequence[Param]:
-    if any(
-        name is None and not kind.is_star() for name, kind in zip(names, signature.arg_kinds, strict=True)
-    ):
+    if any(name is None and not kind.is_star() for name, kind in zip(names, signature.arg_kinds, strict=True)):
         return _ANYTHING  # a `Callable[...]` has no names, and the cache drops those of positional-only ones
     return [
         Param(name or "args", _KINDS[kind], kind.is_optional(), _typed(hint))
@@ -155,9 +153,7 @@ class TypedStack(Stack):
         """mypy saw the lambda before the tool. Have it look again, with the types that it will be given."""
         names = [argument.variable.name for argument in expr.arguments]
         offered = {
-            p.name: p.type.type
-            for p in self.body.params
-            if p.kind not in (_ANYTHING[0].kind, _ANYTHING[1].kind)
+            p.name: p.type.type for p in self.body.params if p.kind not in (_ANYTHING[0].kind, _ANYTHING[1].kind)
         }
         given = [offered.get(name, _ANY.type) for name in names]
         first = bool(names) and names[0] in RECEIVERS
@@ -176,9 +172,7 @@ class TypedStack(Stack):
         function = self.function(value)
         if function is None:
             return None
-        if isinstance(value.expr, nodes.LambdaExpr) and isinstance(
-            display := value.expr.expr(), nodes.DictExpr
-        ):
+        if isinstance(value.expr, nodes.LambdaExpr) and isinstance(display := value.expr.expr(), nodes.DictExpr):
             found = {
                 key.value: _typed(self._api.lookup_type(item), inferred=True)
                 for key, item in display.items
@@ -196,10 +190,7 @@ class TypedStack(Stack):
             for info in instance.type.mro if instance else ():
                 if info.name in CONTEXT_TYPES.get(info.module_name.partition(".")[0], ()):
                     return True
-        if (
-            isinstance(hint.type, types.AnyType)
-            and hint.type.type_of_any == types.TypeOfAny.from_unimported_type
-        ):
+        if isinstance(hint.type, types.AnyType) and hint.type.type_of_any == types.TypeOfAny.from_unimported_type:
             return None
         if not isinstance(hint.spelling, types.UnboundType):
             return False
@@ -260,4 +251,4 @@ class TypedStack(Stack):
         return _ANY if is_open or info.get("__getattr__") or info.has_base("typing.Mapping") else None
 
     def show(self, hint: Typed) -> str:
-        return format_type_bare(hint.type, self._api.options)
+        return format_type_bare(hint.type, self._api.options).removesuffix("[Any]")

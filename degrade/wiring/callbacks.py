@@ -10,12 +10,11 @@ from degrade.core.policies import NOTHING
 from degrade.core.signatures import RECEIVERS, VARIADIC
 from degrade.wiring.facts import POSITIONAL, Function, Opaque, Options, Param, Stack, Type
 
-TURN_INPUT = "degrade.turns.inputs.TurnInput"
-_KNOWN = {
+TYPES = {
     "the Failure": "degrade.core.failure.Failure",
     "the Outcome": "degrade.pipeline.outcome.Outcome",
-    "the Incident": "degrade.later.incidents.Incident",
-    "the TurnInput": TURN_INPUT,
+    "the Incident": "degrade.later.alerts.Incident",
+    "the TurnInput": "degrade.turns.inputs.TurnInput",
     "the outcomes": "builtins.tuple",
     "the age": "builtins.float",
 }
@@ -110,8 +109,8 @@ def _leading(stack: Stack, who: str, params: Sequence[Param], leading: Sequence[
 
 
 def leading_type(stack: Stack, what: str) -> Type:
-    if what in _KNOWN:
-        return stack.known(_KNOWN[what])
+    if what in TYPES:
+        return stack.known(TYPES[what])
     return stack.body.returns if stack.body.is_generator is False else stack.known("typing.Any")
 
 
@@ -142,10 +141,8 @@ def _result(stack: Stack, option: str, function: Function) -> Iterator[str]:
     elif option == "confirm" and stack.is_none(stack.body.returns):
         if not stack.fits(_settled(stack, returns), stack.known("builtins.bool"), stack.type_of(None)):
             yield f"{who} {stack.show(returns)}, and the tool returns None. Return True or False."
-    elif option in ("confirm", "partial"):
+    elif option in ("confirm", "partial", "mark", "template"):
         yield from _answer(stack, who, _settled(stack, returns), stack.type_of(None))
-    elif option in ("mark", "template"):
-        yield from _answer(stack, who, _settled(stack, returns))
 
 
 def _settled(stack: Stack, returns: Type) -> Type:
@@ -199,10 +196,13 @@ def alternative(stack: Stack, options: Options) -> Iterator[str]:
         yield from _mapped(stack, who, params, stack.entries(mapper))
     elif stack.has("turn"):
         yield from _as_executor(stack, who, params)
-    elif mistakes := list(_by_name(stack, who, params, own_params(stack, stack.body))):
-        may_become_turn = not stack.complete and not any(executor(stack, options))
-        if not may_become_turn or any(_as_executor(stack, who, params)):
+    elif mistakes := list(_by_name(stack, who, params, own := own_params(stack, stack.body))):
+        # A `@turn` above would hand over the first argument by position.
+        if stack.complete or any(executor(stack, options)):
             yield from mistakes
+        elif as_executor := list(_as_executor(stack, who, params)):
+            takes_anything = stack.fits(stack.type_of(None), own[0].type)
+            yield from mistakes if takes_anything else as_executor
     yield from _stand_in(stack, who, "returns", _settled(stack, alt.returns))
 
 
@@ -228,14 +228,12 @@ def _by_name(stack: Stack, who: str, params: Sequence[Param], given: Sequence[Pa
         yield from _picked(stack, who, params, fix)
 
 
-def _mapped(
-    stack: Stack, who: str, params: Sequence[Param], entries: Mapping[str, Type] | None
-) -> Iterator[str]:
+def _mapped(stack: Stack, who: str, params: Sequence[Param], entries: Mapping[str, Type] | None) -> Iterator[str]:
     if entries is None:
         return
     named = {p.name: p for p in params if p.kind not in VARIADIC}
     unknown = [name for name in entries if name not in named]
-    missing = [n for n in _required(params) if n not in entries and not stack.is_context(named[n].type)]
+    missing = [n for n in _required(params) if n not in entries]
     if unknown and not any(p.kind is Parameter.VAR_KEYWORD for p in params):
         yield f"map_args= gives {listed(unknown)}, which {who} does not take. {choices(params)}"
     elif missing:

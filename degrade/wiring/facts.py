@@ -68,9 +68,7 @@ class Stack(ABC):
 
     def write_markers(self) -> dict[str, Options]:
         """The markers that make it a write, here or further down."""
-        return {
-            name: options for uses in (*self.below, self.uses) for name, options in uses if name in WRITES
-        }
+        return {name: options for uses in (*self.below, self.uses) for name, options in uses if name in WRITES}
 
     @property
     @abstractmethod

@@ -16,7 +16,7 @@ from degrade.wiring.facts import WRITES, Opaque, Options, Stack, Use
 Rule: TypeAlias = Callable[[Stack, Options], Iterator[str]]
 
 _ON_EXECUTORS = frozenset({"turn", "degrades_to", "guarded", "fails_if"})
-_ON_ALTERNATIVE_EXECUTORS = frozenset({"guarded", "fails_if", "retryable", "times_out"})
+_NOT_ON_ALTERNATIVE_EXECUTORS = WRITES | {"turn", "defers"}
 _REPEATS_A_TURN = frozenset({"retryable", "times_out", "degrades_to"})
 _REPEATS_A_WRITE = _REPEATS_A_TURN | {"cached_fallback", "defaults_to", "defers"}
 _CALLBACKS = frozenset({"scope", "map_args", "confirm", "undo", "notify", "mark", "predicate", "partial"})
@@ -76,9 +76,7 @@ def _options(stack: Stack, options: Options) -> Iterator[str]:
 def _matcher(stack: Stack, name: str, value: Any) -> Iterator[str]:
     if isinstance(value, Opaque) or (callable(value) and not isinstance(value, type)):
         yield from callbacks.callback(stack, name, value)
-    elif wrong := [
-        each for each in (value if isinstance(value, tuple) else (value,)) if not _is_error_class(each)
-    ]:
+    elif wrong := [each for each in (value if isinstance(value, tuple) else (value,)) if not _is_error_class(each)]:
         yield f"{name}= got {_kind(wrong[0])}. Give an exception class, a tuple of them or a predicate."
 
 
@@ -163,7 +161,7 @@ def _like_for_like(stack: Stack, options: Options) -> Iterator[str]:
         return
     is_write = bool(stack.write_markers())
     if stack.has("turn"):
-        wrong = sorted(marks - _ON_ALTERNATIVE_EXECUTORS)
+        wrong = sorted(marks & _NOT_ON_ALTERNATIVE_EXECUTORS)
         mistake = wrong and f"has @{wrong[0]}, and the turn runs it as a step of its own. Remove that."
     elif is_write and not marks & WRITES:
         mistake = "is not marked as a write, and this is one. Give it @idempotent or @irreversible."

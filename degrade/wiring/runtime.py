@@ -91,8 +91,7 @@ def _describe(name: str, fn: Any, signature: inspect.Signature) -> Function:
         return ANY if annotation is Parameter.empty else Hint(annotation, fn)
 
     params = [
-        Param(p.name, p.kind, p.default is not p.empty, hint(p.annotation))
-        for p in signature.parameters.values()
+        Param(p.name, p.kind, p.default is not p.empty, hint(p.annotation)) for p in signature.parameters.values()
     ]
     returns = hint(signature.return_annotation) if trusted and not isinstance(fn, type) else ANY
     return Function(name, params, returns, signatures.is_async(fn), signatures.is_generator(fn))
@@ -112,9 +111,7 @@ class LiveStack(Stack):
         if self._body is None:
             parameters = self.tool.parameters
             body = _describe(self.name, self.tool.fn, parameters.signature)
-            implied = [
-                Param(name, Parameter.POSITIONAL_OR_KEYWORD, False, ANY) for name in parameters.implied
-            ]
+            implied = [Param(name, Parameter.POSITIONAL_OR_KEYWORD, False, ANY) for name in parameters.implied]
             self._body = body._replace(params=[*implied, *body.params]) if implied else body
         return self._body
 
