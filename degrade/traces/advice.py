@@ -79,9 +79,7 @@ def _attempts(subject: Subject) -> Advice:
     tried, succeeded = subject.tried, subject.succeeded
     if not subject.retries:
         transient = counted(subject.failures[Kind.TRANSIENT], "transient failure")
-        return Advice(
-            "attempts", 0, f"No retry followed {transient}, so nothing shows whether one would help."
-        )
+        return Advice("attempts", 0, f"No retry followed {transient}, so nothing shows whether one would help.")
     judged = sorted(number for number in tried if number > 1 and tried[number] >= ATTEMPT_SAMPLE)
     if not judged:
         return _too_few("attempts", subject.retried, "second attempt", ATTEMPT_SAMPLE)
@@ -89,15 +87,12 @@ def _attempts(subject: Subject) -> Advice:
     best = max((number for number in judged if succeeded[number] >= WORTHWHILE * tried[number]), default=1)
     shown = [number for number in judged if number <= 4 or number in (best, best + 1)]
     rates = "; ".join(
-        f"attempt {n} succeeded in {succeeded[n]:,} of {tried[n]:,} ({share(succeeded[n], tried[n])})"
-        for n in shown
+        f"attempt {n} succeeded in {succeeded[n]:,} of {tried[n]:,} ({share(succeeded[n], tried[n])})" for n in shown
     )
     most = max(tried)
     left = min(tried[most] - succeeded[most], subject.stops[Stop.EXHAUSTED])
     if best < judged[-1]:
-        conclusion = (
-            f"Each attempt past {best} succeeds less than {WORTHWHILE:.0%} of the time, and adds load."
-        )
+        conclusion = f"Each attempt past {best} succeeds less than {WORTHWHILE:.0%} of the time, and adds load."
     elif best < most:
         best, conclusion = most, "Later attempts are too rare to judge and add little load, so they stay."
     elif left >= ATTEMPT_SAMPLE:

@@ -54,12 +54,9 @@ def _body(report: Report) -> Iterator[str]:
     if charts:
         yield f'<div class="card plots">{"".join(charts)}</div>'
     latency = report.latency()
-    links = [
-        [f'<a href="#s{n}">{text(name)}</a>', *map(text, rest)]
-        for n, (name, *rest) in enumerate(latency.rows)
-    ]
+    links = [[f'<a href="#s{n}">{text(name)}</a>', *map(text, rest)] for n, (name, *rest) in enumerate(latency.rows)]
     yield _table(latency, links)
-    for table in (report.retries(), report.failed_turns(), report.changes()):
+    for table in (report.retries(), report.refusals(), _failed_turns(report), report.changes()):
         yield _table(table, [list(map(text, row)) for row in table.rows])
     if subjects:
         yield "<h2>Details and recommended settings</h2>"
@@ -97,9 +94,7 @@ def _table(table: Table, rows: Sequence[Sequence[str]], style: str = "") -> str:
 
     def row(tag: str, cells: Sequence[str]) -> str:
         return (
-            "<tr>"
-            + "".join(f"<{tag}{mark}>{cell}</{tag}>" for mark, cell in zip(marks, cells, strict=True))
-            + "</tr>"
+            "<tr>" + "".join(f"<{tag}{mark}>{cell}</{tag}>" for mark, cell in zip(marks, cells, strict=True)) + "</tr>"
         )
 
     head, body = row("th", list(map(text, table.columns))), "\n".join(row("td", cells) for cells in rows)
@@ -107,6 +102,12 @@ def _table(table: Table, rows: Sequence[Sequence[str]], style: str = "") -> str:
         f'<h2>{text(table.title)}</h2><div class="card {style}">'
         f"<table><thead>{head}</thead><tbody>{body}</tbody></table></div>"
     )
+
+
+def _failed_turns(report: Report) -> Table:
+    table = report.failed_turns()
+    rows = [[*row, "".join(turns.examples[:1])] for row, (*_, turns) in zip(table.rows, report.causes(), strict=True)]
+    return Table(table.title, [*table.columns, "An id for --turn"], rows)
 
 
 def _timeline(report: Report) -> str:

@@ -96,9 +96,7 @@ def latency(durations: Durations) -> str:
     for slot, count in bins.items():
         height = max((floor - top) * count / max(bins.values()), 1.5)
         start, end = (seconds(10 ** (low + (high - low) * edge / slots)) for edge in (slot, slot + 1))
-        parts.append(
-            _bar(slot / slots, 0.85 / slots, floor - height, height, "plain", f"{start} to {end}: {count:,}")
-        )
+        parts.append(_bar(slot / slots, 0.85 / slots, floor - height, height, "plain", f"{start} to {end}: {count:,}"))
     for power in range(low, high + 1, math.ceil((high - low) / 4)):
         x = (power - low) / (high - low)
         parts += [_rule(x, floor, floor + 5, "grid"), _label(x, floor + 17, seconds(10.0**power))]

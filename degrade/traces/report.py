@@ -18,17 +18,13 @@ from degrade.traces.words import NONE, counted, moment, printable, seconds, shar
 PERCENTILES = (50, 95, 99)
 
 
-def _printable(rows: list[list[str]]) -> list[list[str]]:
-    return [list(map(printable, row)) for row in rows]
-
-
 @attrs.frozen
 class Table:
-    """Plain text, for a terminal or a page."""
+    """Plain text, which a terminal or a page has to escape."""
 
     title: str
     columns: Sequence[str]
-    rows: list[list[str]] = attrs.field(converter=_printable)
+    rows: list[list[str]]
 
 
 @attrs.frozen
@@ -68,60 +64,38 @@ class Report:
 
     def latency(self) -> Table:
         rows = [
-            [_label(each), f"{each.runs:,}", *percentiles(each.latency), tally(each.sources)]
+            [label(each), f"{each.runs:,}", *percentiles(each.latency), tally(each.sources)]
             for each in self.statistics.ranked()
         ]
         return Table("Latency and answers", ["Name", "Runs", "P50", "P95", "P99", "Answered by"], rows)
 
     def retries(self) -> Table:
         rows = [
-            [_label(each), tally(each.failures), helped(each), added_load(each), tally(each.stops)]
+            [label(each), tally(each.failures), helped(each), added_load(each), tally(each.stops)]
             for each in self.statistics.ranked()
             if each.failures or each.stops
         ]
         columns = ["Name", "Failed attempts", "A retry helped", "Added load", "Why retrying stopped"]
         return Table("Failures and retries", columns, rows)
 
+    def refusals(self) -> Table:
+        rows = [[each.name, tally(each.refusals)] for each in self.statistics.ranked() if each.refusals]
+        return Table("Calls refused before any attempt", ["Name", "Why"], rows)
+
     def failed_turns(self) -> Table:
-        rows = [
-            [name, cause, tally(turns.endings), tally(turns.errors, 3), next(iter(turns.examples), NONE)]
-            for name, cause, turns in self._causes()
-        ]
-        return Table(
-            "Turns that no model answered",
-            ["Turn", "Cause", "Ended as", "First stage's error", "One such turn"],
-            rows,
-        )
+        rows = [[name, cause, tally(turns.endings), tally(turns.errors, 3)] for name, cause, turns in self.causes()]
+        return Table("Turns that no model answered", ["Turn", "Cause", "Ended as", "Primary stage's error"], rows)
 
     def changes(self) -> Table:
         rows = [[*key, tally(states)] for key, states in sorted(self.statistics.changes.items())]
         return Table("Circuits and the ledger", ["What", "Name", "Times that each state was entered"], rows)
-
-    def recommendations(self) -> Table:
-        rows = [
-            [
-                _label(each),
-                advice.code(each) or f"{advice.topic}: no advice",
-                f"{advice.sample:,}",
-                advice.reason,
-            ]
-            for each in self.statistics.ranked()
-            for advice in advise(each)
-        ]
-        return Table("Recommended settings", ["Name", "Setting", "Sample", "Reason"], rows)
 
     def steps(self) -> Table:
         rows = [
             [f"{entry.offset:.3f}", "· " * min(entry.depth, 12) + (entry.line.tool or ""), entry.text]
             for entry in self.timeline
         ]
-        return Table(f"Turn {printable(self.turn or '')}", ["Seconds", "Name", "Step"], rows)
-
-    def tables(self) -> list[Table]:
-        if self.turn is not None:
-            return [self.steps()]
-        tables = self.latency(), self.retries(), self.failed_turns(), self.changes(), self.recommendations()
-        return [table for table in tables if table.rows]
+        return Table(f"Turn {self.turn}", ["Seconds", "Name", "Step"], rows)
 
     def data(self) -> dict[str, Any]:
         if self.turn is not None:
@@ -140,9 +114,8 @@ class Report:
             "turns": {each.name: _figures(each) for each in statistics.ranked() if each.is_turn},
             "tools": {each.name: _figures(each) for each in statistics.ranked() if not each.is_turn},
             "failed_turns": [
-                {"turn": name, "cause": cause, "count": turns.endings.total()}
-                | attrs.asdict(turns, recurse=False)
-                for name, cause, turns in self._causes()
+                {"turn": name, "cause": cause, "count": turns.endings.total()} | attrs.asdict(turns, recurse=False)
+                for name, cause, turns in self.causes()
             ],
             "changes": [
                 {"what": what, "name": name, "states": states}
@@ -150,12 +123,12 @@ class Report:
             ],
         }
 
-    def _causes(self) -> list[tuple[str, Cause, FailedTurns]]:
+    def causes(self) -> list[tuple[str, Cause, FailedTurns]]:
         causes = [(*key, turns) for key, turns in self.statistics.failed_turns.items()]
         return sorted(causes, key=lambda each: (-each[2].endings.total(), each[:2]))
 
 
-def _label(subject: Subject) -> str:
+def label(subject: Subject) -> str:
     return f"{subject.name} (turn)" if subject.is_turn else subject.name
 
 
@@ -191,6 +164,7 @@ def _figures(subject: Subject) -> dict[str, Any]:
         "failures": subject.failures,
         "errors": subject.errors,
         "stops": subject.stops,
+        "refusals": subject.refusals,
         "attempts": [
             {"attempt": number, "tried": tried, "succeeded": subject.succeeded[number]}
             for number, tried in sorted(subject.tried.items())

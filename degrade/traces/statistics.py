@@ -36,6 +36,7 @@ class Cause(StrEnum):
 
     WRITE_CONFLICT = "write conflict after a retry"
     CONTEXT_TOO_LONG = "degraded step failed (context too long)"
+    BROKE_OFF = "stream broke off"
     USED_UP = "retries used up"
     CUT_SHORT = "retries cut short"
     NEVER_RETRIED = "never retried"
@@ -68,7 +69,14 @@ class Subject:
     failures: Counter[str] = attrs.Factory(Counter)
     errors: Counter[str] = attrs.Factory(Counter)
     stops: Counter[str] = attrs.Factory(Counter)
+    refusals: Counter[str] = attrs.Factory(Counter)
+    """The errors of calls that made no attempt: an open circuit, a write conflict."""
     writes: bool = False
+
+    def count_failure(self, line: Line) -> None:
+        if line.kind:
+            self.failures[line.kind] += 1
+            self.errors[line.error_type or "(unnamed)"] += 1
 
     @property
     def runs(self) -> int:
@@ -113,10 +121,14 @@ class _Story:
     """A tool in the last primary attempt failed after retries of its own, so the turn adds none."""
     conflict: bool = False
     overflow: bool = False
+    success: Line | None = None
+    """The end of the attempt that answered. For a stream, that is its first chunk."""
 
     def cause(self) -> Cause:
         if self.conflict:
             return Cause.WRITE_CONFLICT
+        if self.success:
+            return Cause.BROKE_OFF
         if self.overflow:
             return Cause.CONTEXT_TOO_LONG
         if self.stop == Stop.EXHAUSTED and (self.retried or self.spent_below):
@@ -126,9 +138,19 @@ class _Story:
 
 @attrs.define
 class _Run:
+    name: str | None
     is_turn: bool
     story: _Story | None
     """Of this turn, or of the turn that this call is part of."""
+    attempted: bool = False
+    wrapped: str | None = None
+    """What answered a call of the same name inside the first attempt.
+
+    That is one tool seen twice, through a framework's hook or somebody else's decorator. The inner one counts.
+    """
+
+    def only_wraps(self, line: Line) -> bool:
+        return self.wrapped is not None and line.attempt == 1
 
 
 @attrs.define
@@ -139,9 +161,7 @@ class Statistics:
     start: float = math.inf
     end: float = -math.inf
     subjects: dict[tuple[bool, str], Subject] = attrs.Factory(dict)
-    failed_turns: defaultdict[tuple[str, Cause], FailedTurns] = attrs.Factory(
-        lambda: defaultdict(FailedTurns)
-    )
+    failed_turns: defaultdict[tuple[str, Cause], FailedTurns] = attrs.Factory(lambda: defaultdict(FailedTurns))
     changes: defaultdict[tuple[str, str], Counter[str]] = attrs.Factory(lambda: defaultdict(Counter))
     """How often the circuits, writes, jobs and incidents of each name entered each state."""
     call_activity: Activity = attrs.Factory(Activity)
@@ -186,7 +206,8 @@ class Statistics:
     def _started(self, line: Line) -> None:
         is_turn = line.name == Step.TURN_STARTED
         parent = self._runs.get(line.parent) if line.parent else None
-        self._runs[line.call] = _Run(is_turn, _Story() if is_turn else parent.story if parent else None)
+        story = _Story() if is_turn else parent.story if parent else None
+        self._runs[line.call] = _Run(line.tool, is_turn, story)
         if len(self._runs) > MAX_IN_FLIGHT:
             self._runs.popitem(last=False)
             self._forgotten += 1
@@ -199,13 +220,14 @@ class Statistics:
         return self._subject(line, is_turn), story, line.source in (None, "primary")
 
     def _attempt_ended(self, line: Line) -> None:
-        if line.kind == Kind.CONTROL:
+        if run := self._runs.get(line.call):
+            run.attempted = True
+        if line.kind == Kind.CONTROL or (run and run.only_wraps(line)):
             return
         subject, story, own = self._place(line)
-        if line.kind:
-            subject.failures[line.kind] += 1
-            subject.errors[line.error_type or "(unnamed)"] += 1
+        subject.count_failure(line)
         if story:
+            story.success = None if line.kind else line
             story.attempts += 1
             story.overflow = line.overflow and not own
         if not own:
@@ -214,7 +236,8 @@ class Statistics:
         subject.tried[number] += 1
         if not line.kind:
             subject.succeeded[number] += 1
-            subject.successes.add(line.duration)
+            if not story:  # a turn's attempt is timed when the turn ends
+                subject.successes.add(line.duration)
         elif line.error_type not in _OWN_WAITS:
             subject.hints.add(line.retry_after)
         if story:
@@ -222,7 +245,8 @@ class Statistics:
 
     def _retry_stopped(self, line: Line) -> None:
         subject, story, own = self._place(line)
-        if own and line.stop and line.kind != Kind.CONTROL:
+        run = self._runs.get(line.call)
+        if own and line.stop and line.kind != Kind.CONTROL and not (run and run.only_wraps(line)):
             subject.stops[line.stop] += 1
             if story:
                 story.stop, story.error = line.stop, line.error_type
@@ -230,7 +254,14 @@ class Statistics:
     def _call_ended(self, line: Line) -> None:
         run = self._runs.pop(line.call, None)
         source = "interrupted" if line.kind == Kind.CONTROL else line.source or "failed"
-        self._ended(line, self._subject(line, False), source, self.call_activity)
+        subject = self._subject(line, False)
+        if not (run and run.only_wraps(line) and source in ("direct", run.wrapped)):
+            self._ended(line, subject, source, self.call_activity)
+        if line.error_type and not line.attempt and source != "interrupted":
+            subject.refusals[line.error_type] += 1
+        outer = self._runs.get(line.parent) if line.parent else None
+        if outer and outer.name == line.tool and not (outer.is_turn or outer.attempted):
+            outer.wrapped = source
         if run and (story := run.story):
             story.conflict |= line.error_type == "WriteConflict" and story.attempts > 0
             story.spent_below |= source == "failed" and (line.attempt or 0) > 1 and story.stop is None
@@ -245,8 +276,13 @@ class Statistics:
             source = line.source if line.source and status != "failed" else "failed"
         subject.statuses[status] += 1
         self._ended(line, subject, source, self.turn_activity)
+        story = run.story if run else None
+        success = story.success if story else None
+        if success and source == "primary":  # `timeout_per_attempt` covers a stream to its end
+            subject.successes.add((success.duration or 0) + (line.time - success.time))
         if source in UNANSWERED:
-            story = run.story if run else None
+            if success:
+                subject.count_failure(line)
             failed = self.failed_turns[subject.name, story.cause() if story else Cause.UNKNOWN]
             failed.endings[source] += 1
             failed.errors[(story and story.error) or line.error_type or "(unnamed)"] += 1

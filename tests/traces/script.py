@@ -66,13 +66,9 @@ class Script:
             if last and fallback:
                 self.emit(Step.FELL_BACK, source=fallback, **last)
             source = (fallback or "failed") if last else "direct"
-            self.emit(
-                Step.CALL_ENDED, duration=self.now - start, attempt=len(failures), source=source, **last
-            )
+            self.emit(Step.CALL_ENDED, duration=self.now - start, attempt=len(failures), source=source, **last)
 
-    def turn(
-        self, id, failures=(None,), *, body=None, stop=Stop.EXHAUSTED, no_tools=DOWN, template=True, took=1
-    ):
+    def turn(self, id, failures=(None,), *, body=None, stop=Stop.EXHAUSTED, no_tools=DOWN, template=True, took=1):
         with self.run(Step.TURN_STARTED, "answer", turn=id) as start:
             self.attempts(failures, took, stop, body, source="primary")
             last, count, ending = failures[-1], len(failures), {"source": "primary", "state": "success"}

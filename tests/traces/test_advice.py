@@ -58,9 +58,7 @@ def test_a_timeout_names_its_traps(script, advice):
     ],
     ids=["third is wasted", "none helps", "just right", "one more", "outlasts an outage", "rare ones stay"],
 )
-def test_attempts_follow_how_often_each_one_succeeded(
-    script, advice, succeeded_at, ran_out, allowed, expected
-):
+def test_attempts_follow_how_often_each_one_succeeded(script, advice, succeeded_at, ran_out, allowed, expected):
     calls = [[DOWN] * (at - 1) + [None] for at, count in succeeded_at.items() for _ in range(count)]
     calls += [[DOWN] * allowed] * ran_out
     for failures in calls:

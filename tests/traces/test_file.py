@@ -99,8 +99,7 @@ def test_a_line_cut_off_anywhere_does_not_swallow_the_next_event(path):
 def test_threads_keep_their_lines_whole_and_in_order(path):
     trace = TraceFile(path)
     threads = [
-        threading.Thread(target=lambda name=name: [trace(started(name, n)) for n in range(300)])
-        for name in "abcdefgh"
+        threading.Thread(target=lambda name=name: [trace(started(name, n)) for n in range(300)]) for name in "abcdefgh"
     ]
     for thread in threads:
         thread.start()

@@ -69,9 +69,7 @@ def test_damage_in_the_middle_costs_only_its_line(read, damage):
     assert read(SAMPLE + damage + b"\n" + SAMPLE) == (read(SAMPLE)[0] * 2, [(EVENTS + 1, 1)])
 
 
-@pytest.mark.parametrize(
-    "line", [b'{"v":2,"name":"call_started","time":1}', b'{"v":2,"time":"another shape"}']
-)
+@pytest.mark.parametrize("line", [b'{"v":2,"name":"call_started","time":1}', b'{"v":2,"time":"another shape"}'])
 def test_a_newer_version_asks_for_an_upgrade(read, line):
     with pytest.raises(TraceError, match=rf"line {EVENTS + 1}, is in trace format 2.*Upgrade degrade"):
         read(SAMPLE + line)
