@@ -41,9 +41,9 @@ class Incidents(Forkable):
         if world.background:
             atexit.register(lambda: self._duty.resting.wait(EXIT_GRACE_SECONDS))
 
-    def watch(self, tool: str, name: str, to: Alerter | None) -> None:
-        """Deliver this tool's alerts, those left by an earlier run too."""
-        self.routes[tool] = name, to
+    def watch(self, routes: dict[str, tuple[str, Alerter | None]]) -> None:
+        """Deliver these tools' alerts, those left by an earlier run too."""
+        self.routes.update(routes)
         if self.world.background:
             self._duty.wake()
 

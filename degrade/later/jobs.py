@@ -10,10 +10,11 @@ from degrade.ledger.records import JobRecord
 from degrade.ledger.records import JobState as S
 
 MOVES: dict[S, frozenset[S]] = {
-    S.PENDING: frozenset({S.RUNNING, S.PENDING, S.DONE, S.DEAD}),
-    S.RUNNING: frozenset({S.RUNNING, S.PENDING, S.DONE, S.DEAD}),  # to itself when a lease is retaken
+    S.PENDING: frozenset({S.RUNNING, S.PENDING, S.DONE, S.DROPPED}),
+    S.RUNNING: frozenset({S.RUNNING, S.PENDING, S.DONE, S.DEAD, S.DROPPED}),  # to itself on a new lease
     S.DONE: frozenset({S.DONE}),
-    S.DEAD: frozenset({S.DEAD, S.PENDING, S.DONE}),
+    S.DEAD: frozenset({S.DEAD, S.PENDING, S.DONE, S.DROPPED}),
+    S.DROPPED: frozenset({S.DROPPED}),
 }
 
 OPEN = frozenset({S.PENDING, S.RUNNING})
@@ -73,6 +74,19 @@ def judged(job: JobRecord, verdict: Verdict, now: float, lease: float) -> JobRec
         due_at=due_at,
         error_type=verdict.error_type,
     )
+
+
+def restarted(job: JobRecord, now: float) -> JobRecord:
+    """A person wants it run now. A dead job gets its attempts and its time again."""
+    if job.state is S.DEAD:
+        job = attrs.evolve(job, attempts=0, created_at=now, give_up_at=now + job.give_up_at - job.created_at)
+    return move(job, S.PENDING, holder=None, due_at=now, not_before=now, notifications=0)
+
+
+def closed(job: JobRecord, state: S, result: bytes | None, now: float) -> JobRecord:
+    """A person has ended it. `notify` is owed the news, unless it has heard of the failure already."""
+    told = state is S.DROPPED and job.state is S.DEAD and job.due_at is None
+    return move(job, state, holder=None, result=result, due_at=None if told else now, not_before=now, notifications=0)
 
 
 def notified(job: JobRecord, heard: bool, now: float) -> JobRecord:

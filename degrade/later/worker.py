@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from degrade.core.errors import LedgerError
+from degrade.core.errors import LedgerError, WiringError
 from degrade.core.events import Step
 from degrade.core.threads import BODIES, Duty, Forkable, Result
 from degrade.core.world import World, log, log_fault
@@ -30,7 +30,10 @@ class Runner(Protocol):
     """Runs the jobs of one tool."""
 
     name: str
-    module: str
+
+    @property
+    def module(self) -> str:
+        """What `degrade worker` has to import."""
 
     def attempt(self, job: JobRecord) -> tuple[jobs.Verdict, Any]:
         """Try once. Also returns the outcome, for `tell`."""
@@ -56,13 +59,21 @@ class Worker(Forkable):
         self.running: dict[str, str] = {}
         self._exit_hook = False
 
+    def check_queue(self) -> None:
+        if self.world.settings.queue is not None and self.world.background and not ledger_of(self.world).networked:
+            raise WiringError(
+                f"configure(queue=...) needs a PostgreSQL ledger, and the ledger is the file "
+                f"{ledger_of(self.world).name}, which workers on other machines cannot see. Give configure(ledger=...) "
+                "or DEGRADE_LEDGER a postgresql:// URL."
+            )
+
     def wake(self, job: JobRecord | None = None) -> None:
         """Hear of a new or rescheduled job, or with None, that some may be waiting from an earlier run."""
         if self.world.settings.queue is not None and not self.serving:
             if job is not None:
                 self._send(job)
         elif self.world.background:
-            if not self._exit_hook:
+            if not (self._exit_hook or self.serving):
                 self._exit_hook = True
                 atexit.unregister(self._at_exit)
                 atexit.register(self._at_exit)
@@ -73,12 +84,20 @@ class Worker(Forkable):
         self.serving, self.stopping = True, False
         self._duty.wake()
 
-    def stop(self, grace: float) -> None:
-        """Start no more jobs, and give those that are running `grace` seconds to finish."""
-        self.stopping = True
+    def stop(self, grace: float, hurry: Callable[[], bool] = bool) -> None:
+        """Start no more jobs, and give those that are running `grace` seconds to finish, or until `hurry`."""
+        with self.lock:
+            self.stopping = True
         give_up = time.monotonic() + grace
-        while self.running and time.monotonic() < give_up:
+        while self.running and time.monotonic() < give_up and not hurry():
             time.sleep(0.01)
+
+    def strangers(self) -> list[str]:
+        """The tools that have jobs waiting, and that this process has not imported."""
+        ledger, found = ledger_of(self.world), [""]
+        while first := ledger.select(JobRecord, "tool > ? AND due_at IS NOT NULL ORDER BY tool LIMIT 1", found[-1]):
+            found.append(first[0].tool)
+        return sorted(set(found[1:]) - self.runners().keys())
 
     def upcoming(self, limit: int = BATCH) -> list[JobRecord]:
         """For each tool that this process knows, the jobs that need a worker soonest."""
@@ -161,11 +180,19 @@ class Worker(Forkable):
             assert job.due_at is not None
             if job.due_at > now:
                 delay = min(delay, job.due_at - now)
-            elif job.id not in self.running and busy[job.tool] < self.concurrency and not self.stopping:
+            elif job.id not in self.running and busy[job.tool] < self.concurrency:
                 busy[job.tool] += 1
-                self.running[job.id] = job.tool
-                BODIES.submit(functools.partial(self.run, job), functools.partial(self._ran, job.id))
+                self._start(job)
         return delay if upcoming or self.serving else None
+
+    def _start(self, job: JobRecord) -> None:
+        with self.lock:
+            if not self.stopping:
+                self.running[job.id] = job.tool
+                try:
+                    BODIES.submit(functools.partial(self.run, job), functools.partial(self._ran, job.id))
+                except RuntimeError:  # no thread can start, as at exit: the job stays in the ledger
+                    del self.running[job.id]
 
     def _ran(self, job_id: str, result: Result) -> None:
         self.running.pop(job_id, None)

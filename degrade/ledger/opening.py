@@ -12,7 +12,11 @@ from degrade.ledger.store import Ledger
 DEFAULT_PATH = os.path.join(".degrade", "ledger.db")
 
 
-def open_ledger(location: str, clock: Clock) -> Ledger:
+def default_location() -> str:
+    return os.environ.get("DEGRADE_LEDGER") or DEFAULT_PATH
+
+
+def open_ledger(location: str, clock: Clock, *, create: bool = True) -> Ledger:
     """A ledger for a path or a URL. It connects when first used."""
     scheme, is_url, _ = location.partition("://")
     if scheme in ("postgresql", "postgres") and is_url:
@@ -20,12 +24,23 @@ def open_ledger(location: str, clock: Clock) -> Ledger:
             from degrade.ledger.postgres import PostgresLedger
         except ImportError as error:
             raise LedgerError("A PostgreSQL ledger needs degrade's `postgres` extra. Install it.") from error
-        return PostgresLedger(location, clock)
+        return PostgresLedger(location, clock, create)
     if is_url or location == ":memory:":
         raise LedgerError(f"The ledger must be a file's path or a postgresql:// URL, and not {scheme}{is_url}.")
     from degrade.ledger.sqlite import SqliteLedger
 
-    return SqliteLedger(location, clock)
+    return SqliteLedger(location, clock, create)
+
+
+def open_named(option: str | None, clock: Clock) -> Ledger:
+    """The existing ledger that a command names."""
+    return open_ledger(with_secrets(option) if option else default_location(), clock, create=False)
+
+
+def with_secrets(location: str) -> str:
+    """Our messages print a URL without its password, which `DEGRADE_LEDGER` may have."""
+    whole = default_location()
+    return whole if "://" in location and open_ledger(whole, Clock()).location == location else location
 
 
 class Ledgers:
@@ -48,5 +63,5 @@ def ledger_of(world: World) -> Ledger:
     elif world.default_ledger is not None:
         location = world.default_ledger()
     else:
-        location = os.environ.get("DEGRADE_LEDGER") or DEFAULT_PATH
+        location = default_location()
     return opened.setdefault(setting, open_ledger(location, world.clock))

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
 
 import psycopg
 import psycopg_pool
 
 from degrade.core.clock import Clock
 from degrade.core.errors import LedgerError
-from degrade.ledger.store import Execute, Ledger
+from degrade.ledger.store import AT_EXIT, Execute, Ledger
 
 T = TypeVar("T")
 
@@ -26,15 +28,17 @@ _inherited: list[object] = []
 
 class PostgresLedger(Ledger):
     begin = "BEGIN"
+    has_schema = (
+        "SELECT 1 FROM pg_tables WHERE tablename = 'degrade_schema' AND schemaname = ANY(current_schemas(false))"
+    )
+    networked = True
     migration_lock = "SELECT pg_advisory_xact_lock(28259006789608549)"
 
-    def __init__(self, url: str, clock: Clock) -> None:
+    def __init__(self, url: str, clock: Clock, create: bool) -> None:
         self.pool: psycopg_pool.ConnectionPool[Any] | None = None
-        try:
-            parts = psycopg.conninfo.conninfo_to_dict(url)
-        except psycopg.Error:  # its text may quote the password
-            raise LedgerError("The ledger's URL is malformed. Write postgresql://user:password@host/db.") from None
-        super().__init__(f"{parts.get('dbname', 'postgres')} at {parts.get('host', 'localhost')}", "")
+        parts = _parse(url)
+        location = _without_secrets(parts)
+        super().__init__(location, location, create)
         self.url, self.clock = url, clock
         self.options: dict[str, Any] = {"autocommit": True} | {
             name: value
@@ -67,13 +71,14 @@ class PostgresLedger(Ledger):
         give_up = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
-                with (self.pool or self._connect()).connection(PATIENCE_SECONDS) as connection:
+                # A short wait, since a pool that has failed to connect tries again only for a new request.
+                with (self.pool or self._connect()).connection(timeout=1) as connection:
                     return work(_execute_on(connection))
             except psycopg.Error as error:
                 if self.closed or not _is_outage(error) or time.monotonic() > give_up:
                     raise LedgerError(
-                        f"The ledger {self.name} failed: {str(error).strip().splitlines()[0]}. Check the URL, "
-                        "and that the server is up and lets this user write."
+                        f"The ledger {self.name} failed: {str(error).strip().partition(chr(10))[0]}. Check the URL, "
+                        "and that the server is up, has space and lets this user write."
                     ) from error
                 time.sleep(0.05)
 
@@ -85,28 +90,51 @@ class PostgresLedger(Ledger):
                 # Outside the pool, which would hide a wrong password behind a timeout.
                 with psycopg.connect(self.url, **self.options) as connection:
                     _set_up(connection)
-                    has_schema = (
-                        "SELECT 1 FROM pg_tables "
-                        "WHERE tablename = 'degrade_schema' AND schemaname = ANY(current_schemas(false))"
-                    )
-                    self.migrate(_execute_on(connection), has_schema)
+                    self.migrate(_execute_on(connection))
                 self.pool = psycopg_pool.ConnectionPool(
                     self.url,
                     kwargs=self.options,
                     min_size=0,
                     max_size=8,
                     configure=_set_up,
-                    reconnect_timeout=2,  # then the next caller tries, so no long backoff outlasts a restart
+                    reconnect_timeout=0.5,  # then the next caller tries, so no long backoff outlasts a restart
                     open=True,
                 )
-                atexit.register(self.close)
+                AT_EXIT.add(self.disconnect)
             return self.pool
+
+    def disconnect(self) -> None:
+        AT_EXIT.discard(self.disconnect)
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.close(timeout=1)
 
     def close(self) -> None:
         self.closed = True
-        atexit.unregister(self.close)
-        if self.pool is not None:
-            self.pool.close(timeout=1)
+        self.disconnect()
+
+
+def _parse(url: str) -> dict[str, str]:
+    """No error here quotes the URL, and a password that has spilled into another part is refused."""
+    with suppress(psycopg.Error):
+        parts = {name: str(value) for name, value in psycopg.conninfo.conninfo_to_dict(url).items()}
+        if re.fullmatch(r"[\d,]*", parts.get("port", "")) and "@" not in parts.get("host", "") + parts.get(
+            "dbname", ""
+        ):
+            return parts
+    raise LedgerError(
+        "The ledger's URL is malformed. Write postgresql://user:password@host:port/db, with the password "
+        "percent-encoded."
+    )
+
+
+def _without_secrets(parts: dict[str, str]) -> str:
+    rest = {name: value for name, value in parts.items() if not re.search("password|secret|scram", name)}
+    user = quote(rest.pop("user"), safe="") + "@" if "user" in rest else ""
+    host = rest.pop("host") if re.fullmatch(r"[\w.-]+", rest.get("host", "")) else ""
+    port = ":" + rest.pop("port") if host and "port" in rest else ""
+    database = quote(rest.pop("dbname", ""), safe="")
+    return f"postgresql://{user}{host}{port}/{database}?{urlencode(rest, quote_via=quote)}".rstrip("?")
 
 
 def _set_up(connection: psycopg.Connection[Any]) -> None:
@@ -127,4 +155,6 @@ def _is_outage(error: psycopg.Error) -> bool:
         return False
     if error.sqlstate is not None:
         return error.sqlstate.startswith(("08", "40", "57P"))
-    return not any(words in str(error) for words in ("authentication failed", "does not exist", "no password"))
+    return not any(
+        words in str(error) for words in ("authentication failed", "does not exist", "no password", "pg_hba")
+    )

@@ -28,6 +28,7 @@ class JobState(StrEnum):
     RUNNING = "running"
     DONE = "done"
     DEAD = "dead"
+    DROPPED = "dropped"  # by a person
 
 
 class TurnState(StrEnum):

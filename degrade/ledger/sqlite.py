@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sqlite3
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -35,10 +35,11 @@ _open: weakref.WeakSet[SqliteLedger] = weakref.WeakSet()
 
 class SqliteLedger(Ledger):
     begin = "BEGIN IMMEDIATE"
+    has_schema = "SELECT 1 FROM sqlite_master WHERE name = 'degrade_schema'"
 
-    def __init__(self, path: str, clock: Clock) -> None:
+    def __init__(self, path: str, clock: Clock, create: bool) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
-        super().__init__(self.path, f" --ledger {shlex.quote(self.path)}")
+        super().__init__(self.path, self.path, create)
         self.clock = clock
         self.connection: sqlite3.Connection | None = None
         _open.add(self)
@@ -68,14 +69,17 @@ class SqliteLedger(Ledger):
     def _connect(self) -> sqlite3.Connection:
         if self.closed:
             raise LedgerError(f"The ledger {self.name} has been closed.")
+        if not (self.create or self.exists()):
+            raise self.missing()
         os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         connection = sqlite3.connect(self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
+            self.version(connection.execute)  # before anything changes a file that is not ours to use
             _use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
-            self.migrate(connection.execute, "SELECT 1 FROM sqlite_master WHERE name = 'degrade_schema'")
+            self.migrate(connection.execute)
         except BaseException:
             connection.close()
             raise
@@ -106,20 +110,22 @@ def _use_wal(connection: sqlite3.Connection) -> None:
             time.sleep(0.005)
 
 
-_forking: list[SqliteLedger] = []
+_forking: dict[int, list[SqliteLedger]] = {}
+"""By thread, the ledgers that it has locked for a fork."""
 
 
 def _before_fork() -> None:
     # A child that inherits a connection believes it holds the parent's file locks, and can corrupt the file.
-    for ledger in list(_open):
+    locked = _forking[threading.get_ident()] = []
+    for ledger in sorted(_open, key=id):
         ledger.lock.acquire()
-        _forking.append(ledger)
+        locked.append(ledger)
         ledger.disconnect()
 
 
 def _after_fork_in_parent() -> None:
-    while _forking:
-        _forking.pop().lock.release()
+    for ledger in _forking.pop(threading.get_ident(), ()):
+        ledger.lock.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,11 +15,10 @@ from degrade.core.frames import Origin, user
 from degrade.core.values import digest
 from degrade.core.world import World, log
 from degrade.later import jobs
-from degrade.later.incidents import Incidents
 from degrade.ledger import codec
 from degrade.ledger.opening import ledger_of
 from degrade.ledger.records import JobRecord, JobState, WriteState
-from degrade.pipeline.jobs import stored_arguments, worker_of
+from degrade.pipeline.jobs import stored_arguments, watch_alerts, worker_of
 from degrade.pipeline.tool import Tool
 from degrade.pipeline.write import WriteCall
 
@@ -29,19 +28,25 @@ if TYPE_CHECKING:
 
 def resume(tool: Tool, world: World) -> None:
     """On a tool's first call, pick up the jobs and alerts that an earlier run left. Does not block."""
-    world.service(Incidents).watch(tool.identity, tool.name, tool.escalate.to if tool.escalate else None)
+    watch_alerts(world, tool)
     if tool.defer is not None:
+        _note_loop(tool, world)
         worker_of(world).wake()
+
+
+def _note_loop(tool: Tool, world: World) -> None:
+    if tool.is_async:
+        import asyncio
+
+        tool.prepare(world).loop = asyncio.get_running_loop()
 
 
 def store_arguments(call: Call) -> bytes | str:
     """Encoded before the body can change them. Defaults that cannot be stored are the worker's to fill in."""
     parameters = call.tool.parameters
     named, declared = call.named(), parameters.signature.parameters
-    if call.tool.is_async:
-        import asyncio
-
-        call.live.loop = asyncio.get_running_loop()
+    worker_of(call.world).check_queue()
+    _note_loop(call.tool, call.world)
     given = {}
     for name in parameters.names:
         value, parameter = named[name], declared[name]

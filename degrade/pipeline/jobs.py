@@ -113,7 +113,10 @@ class ToolRunner:
     def __init__(self, tool: Tool, world: World) -> None:
         self.tool, self.world = tool, world
         self.name = tool.name
-        self.module = importable(tool.fn.__module__ if tool.fn.__module__ in sys.modules else "__main__")
+
+    @property
+    def module(self) -> str:
+        return importable(self.tool.fn.__module__ if self.tool.fn.__module__ in sys.modules else "__main__")
 
     def _frame(self, job: JobRecord) -> Frame:
         return detached(msgspec.json.decode(job.origin, type=Origin))
@@ -210,6 +213,17 @@ class ToolRunner:
 
     def _say(self, sentence: str) -> str:
         return for_user(getattr(self.world.settings.messages, sentence), self.name)
+
+
+def served_tools() -> list[Tool]:
+    """The tools of this process that may have jobs or alerts waiting."""
+    return [tool for tool in list(DURABLE.values()) if tool.defer or tool.escalate]
+
+
+def watch_alerts(world: World, *tools: Tool) -> None:
+    """Deliver what is owed for these tools, or for all. Does not block."""
+    routes = {tool.identity: (tool.name, tool.escalate and tool.escalate.to) for tool in tools or served_tools()}
+    world.service(Incidents).watch(routes)
 
 
 def _build_worker(world: World) -> Worker:
