@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, NamedTuple
 
 from degrade.core.signatures import resolve_hint
+from degrade.core.values import is_pydantic
 
 _PROMOTED: dict[type, tuple[type, ...]] = {
     float: (int,),
@@ -61,7 +62,9 @@ def _classes(hint: Any) -> list[type] | None:
         return None
     if issubclass(cls, dict) and hasattr(cls, "__total__"):  # a TypedDict
         return [dict]
-    return None if getattr(cls, "_is_protocol", False) else [cls]
+    # Pydantic's `EmailStr` and the like are classes only at run time. Their values have another type.
+    is_marker = hasattr(cls, "__get_pydantic_core_schema__") and not is_pydantic(cls)
+    return None if is_marker or getattr(cls, "_is_protocol", False) else [cls]
 
 
 def overlap(actual: Any, expected: Any) -> bool:
@@ -81,6 +84,9 @@ def _may_be_ours(cls: type, name: str) -> bool:
 
 
 def _related(given: type, wanted: type) -> bool:
+    # One class can exist twice: a script is also imported under its name, or a module is reloaded.
+    if any(base.__name__ == wanted.__name__ for base in given.__mro__):
+        return True
     # Stubs may give a class an abstract base that it does not have at run time.
     if isinstance(wanted, ABCMeta) and wanted.__module__ == abc.__name__ and given.__module__ != "builtins":
         return True

@@ -151,7 +151,7 @@ class LiveStack(Stack):
         return Hint(_BUILT_IN.get(name) or Named(name))
 
     def fits(self, actual: Hint, *expected: Hint) -> bool:
-        if actual is ANY or any(each is ANY for each in expected):
+        if actual is ANY or any(each is ANY or each.annotation is actual.annotation for each in expected):
             return True
         given = actual.resolved()
         return any(hints.overlap(given, each.resolved()) for each in expected)

@@ -46,7 +46,7 @@ def mypy(folder, *arguments, plugin=True):
     return sorted(Error(Path(path).stem, int(line), message, code) for path, line, message, code in found)
 
 
-def pyright(folder, *arguments, **environment):
-    done = run(folder, "pyright", "--outputjson", "--pythonpath", sys.executable, *arguments, **environment)
+def pyright(folder):
+    done = run(folder, "pyright", "--outputjson", "--pythonpath", sys.executable, ".")
     assert done.stdout, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(done.stdout)["generalDiagnostics"]

@@ -110,13 +110,28 @@ def test_an_alternative_whose_wrapper_changes_its_result_is_not_held_to_its_anno
         assert value == 1
 
 
+def test_a_class_that_was_imported_twice_is_one_type():
+    first, second = type("Parcel", (), {}), type("Parcel", (), {})
+
+    def backup() -> first:
+        return first()
+
+    @degrades_to(backup)
+    def find() -> second:
+        raise ConnectionError
+
+    assert isinstance(find(), first)
+
+
 def test_a_key_function_defined_just_above_is_not_taken_for_a_bare_decorator():
     @functools.cache
     def key(order_id):
         return order_id
 
-    ship = idempotent(key)(lambda order_id: object().__hash__())
-    assert ship("1") == ship("1")
+    sent = []
+    ship = idempotent(key)(lambda order_id: sent.append(order_id))
+    ship("1"), ship("1")
+    assert sent == ["1"]
 
 
 def test_an_alert_url_needs_apprise_and_is_never_quoted(monkeypatch):

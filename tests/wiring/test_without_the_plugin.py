@@ -1,6 +1,9 @@
 """The plugin is optional: what is valid checks under plain mypy and under pyright."""
 
+import json
+import os
 import shutil
+import sys
 
 import pytest
 
@@ -24,7 +27,7 @@ def test_valid_cases_and_examples_pass_plain_mypy(project):
 def test_valid_cases_and_examples_pass_pyright_which_also_enforces_the_plain_types(project):
     refused = [case for case in cases.MISTAKES if case.name.startswith(("fallback_for", "structured"))]
     cases.write(project, refused)
-    found = [each for each in pyright(project, ".")["generalDiagnostics"] if each["severity"] == "error"]
+    found = [each for each in pyright(project) if each["severity"] == "error"]
 
     names = {str(project / f"{case.name}.py") for case in refused}
     assert [each for each in found if each["file"] not in names] == []
@@ -32,7 +35,10 @@ def test_valid_cases_and_examples_pass_pyright_which_also_enforces_the_plain_typ
 
 
 def test_the_public_interface_is_fully_typed(tmp_path):
-    report = pyright(tmp_path, "--verifytypes", "degrade", "--ignoreexternal")["typeCompleteness"]
+    # This mode finds the package through the `python` on the path.
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    done = run(tmp_path, "pyright", "--outputjson", "--verifytypes", "degrade", "--ignoreexternal", PATH=path)
+    report = json.loads(done.stdout)["typeCompleteness"]
     unknown = [each["name"] for each in report["symbols"] if each["isExported"] and not each["isTypeKnown"]]
     assert (unknown, report["completenessScore"]) == ([], 1)
 
