@@ -84,7 +84,9 @@ def activity(series: Activity, noun: str) -> str:
 
 def latency(durations: Durations) -> str:
     """A histogram on a logarithmic axis, with the percentiles marked."""
-    logs = {value: math.log10(max(value, 1e-6)) for value in durations.counts}
+    # Refused calls take next to no time. They share the first bar, or they would squeeze all the others.
+    least = 10 ** math.floor(math.log10(max(durations.percentile(50) / 30, 1e-6)))
+    logs = {value: math.log10(max(value, least)) for value in durations.counts}
     low, high = math.floor(min(logs.values())), math.floor(max(logs.values())) + 1
     while logs[durations.percentile(99)] > low + 0.76 * (high - low):  # room for its label
         high += 1
@@ -96,7 +98,16 @@ def latency(durations: Durations) -> str:
     for slot, count in bins.items():
         height = max((floor - top) * count / max(bins.values()), 1.5)
         start, end = (seconds(10 ** (low + (high - low) * edge / slots)) for edge in (slot, slot + 1))
-        parts.append(_bar(slot / slots, 0.85 / slots, floor - height, height, "plain", f"{start} to {end}: {count:,}"))
+        parts.append(
+            _bar(
+                slot / slots,
+                0.85 / slots,
+                floor - height,
+                height,
+                "plain",
+                f"{start if slot else 0} to {end}: {count:,}",
+            )
+        )
     for power in range(low, high + 1, math.ceil((high - low) / 4)):
         x = (power - low) / (high - low)
         parts += [_rule(x, floor, floor + 5, "grid"), _label(x, floor + 17, seconds(10.0**power))]

@@ -1,4 +1,4 @@
-"""Summaries of a stream of numbers, in memory that does not grow with the stream."""
+"""Summaries of a stream of numbers, in bounded memory."""
 
 from __future__ import annotations
 

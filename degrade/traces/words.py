@@ -10,7 +10,7 @@ NONE = "-"
 
 def seconds(value: float) -> str:
     for unit, size in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
-        if value >= size * (10 if size > 1 else 1):
+        if value >= size * (20 if size > 1 else 1):
             return f"{_short(value / size)} {unit}"
     return f"{_short(value * 1e6)} µs" if value > 0 else "0 s"
 

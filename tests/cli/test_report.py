@@ -127,6 +127,7 @@ def test_real_failed_turns_are_sorted_by_cause(mode, data):
         Cause.CONTEXT_TOO_LONG: ["long"],
         Cause.WRITE_CONFLICT: ["conflict"],
     }
+    assert data()["tools"]["send_sms"]["refusals"] == {"WriteConflict": 1}
 
 
 def test_a_stream_is_timed_to_its_last_chunk_and_can_break_off(mode, box, data):
