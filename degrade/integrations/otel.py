@@ -18,8 +18,8 @@ from degrade.core.failure import Kind
 try:
     from opentelemetry import context, metrics, trace
     from opentelemetry.util.types import AttributeValue
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("OpenTelemetry is not installed. Install degrade with its `otel` extra.") from error
+except ModuleNotFoundError:
+    raise ModuleNotFoundError("OpenTelemetry is not installed. Install degrade with its `otel` extra.") from None
 
 MAX_IN_FLIGHT = 100_000
 """Past this the oldest span is ended, so that streams which nobody finishes cannot fill the memory."""
