@@ -145,14 +145,18 @@ class Duty(Forkable):
         """Set while the thread has nothing to do right now."""
         self.resting.set()
 
-    def wake(self) -> None:
-        """Have `step` run soon."""
+    def wake(self) -> bool:
+        """Have `step` run soon. False if no thread can start, as from Python 3.12 while the process exits."""
         with self.lock:
             self._bell.set()
-            self.resting.clear()
             if not self.active:
-                threading.Thread(target=self._serve, name=self.name, daemon=True).start()
+                try:
+                    threading.Thread(target=self._serve, name=self.name, daemon=True).start()
+                except RuntimeError:
+                    return False
                 self.active = True
+            self.resting.clear()
+            return True
 
     def _serve(self) -> None:
         while True:
