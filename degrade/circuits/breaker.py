@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -65,16 +66,19 @@ def _strike() -> None:
 
 class Breaker(Forkable, pybreaker.CircuitBreakerListener):
     def __init__(self, limits: Limits, world: World) -> None:
-        self.limits, self.world = limits, world
-        self.now = world.clock.monotonic
-        self.state = pybreaker.STATE_CLOSED
-        self.window = Window(limits.window)
-        self.ticket = Ticket(0)
+        self.limits: Limits = limits
+        self.world: World = world
+        self.now: Callable[[], float] = world.clock.monotonic
+        self.state: str = pybreaker.STATE_CLOSED
+        self.window: Window = Window(limits.window)
+        self.ticket: Ticket = Ticket(0)
         self.free_pass: Ticket | None = None
         """Set while every call may go in unasked, and a success changes nothing but a count."""
-        self.probes_at = self.held_until = self.next_probe = 0.0
+        self.probes_at: float = 0.0
+        self.held_until: float = 0.0
+        self.next_probe: float = 0.0
         self.healthy_since: float | None = None
-        self.turned_away = 0
+        self.turned_away: int = 0
         self.checked: bool | None = None
         """What the health check last concluded."""
         self.monitor: Any = None
@@ -90,7 +94,7 @@ class Breaker(Forkable, pybreaker.CircuitBreakerListener):
 
     def reset(self) -> None:
         super().reset()
-        self.in_flight = 0
+        self.in_flight: int = 0
         self.probe: Ticket | None = None
         self.free_pass = None  # so that the next call goes through `admit`, which restarts the health check
 
