@@ -17,9 +17,9 @@ class RetryBudget:
     __slots__ = ("tokens", "undated", "window")
 
     def __init__(self) -> None:
-        self.window = Window(WINDOW)
-        self.undated = 0
-        self.tokens = BURST
+        self.window: Window = Window(WINDOW)
+        self.undated: int = 0
+        self.tokens: float = BURST
 
     def succeeded(self) -> None:
         self.undated += 1
