@@ -60,8 +60,8 @@ class Monitor:
 
     def __init__(self, check: HealthCheck, breaker: Breaker) -> None:
         self.check = check
-        self.background = breaker.world.background
-        self.failures = 0
+        self.background: bool = breaker.world.background
+        self.failures: int = 0
         self._breaker = weakref.ref(breaker)
         self._running: Running | None = None
         self._duty = Duty("degrade-health", self.step)
