@@ -9,11 +9,13 @@ class Window:
     __slots__ = ("_closed", "failed", "failures", "length", "passed", "successes", "until")
 
     def __init__(self, length: float) -> None:
-        self.length = length
-        self.passed = self.failed = 0
+        self.length: float = length
+        self.passed: int = 0
+        self.failed: int = 0
         """The open bucket, which callers add to after a `roll`."""
-        self.until = float("-inf")
-        self.successes = self.failures = 0
+        self.until: float = float("-inf")
+        self.successes: int = 0
+        self.failures: int = 0
         """The sums over the closed buckets."""
         self._closed: list[tuple[float, int, int]] = []
 
