@@ -67,7 +67,7 @@ class ToolExecutionError(DegradeError):
         self.message: str = message
         self.tool_name: str | None = tool_name
         self.should_retry = should_retry
-        self.retry_after = None if retry_after is None else to_seconds(retry_after)
+        self.retry_after: float | None = None if retry_after is None else to_seconds(retry_after)
         self.maybe_applied: bool = maybe_applied
 
 
