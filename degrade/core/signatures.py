@@ -100,8 +100,8 @@ class Parameters:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
-        self.signature = signature_of(fn)
-        self.names = tuple(self.signature.parameters)
+        self.signature: inspect.Signature = signature_of(fn)
+        self.names: tuple[str, ...] = tuple(self.signature.parameters)
         self.receiver = self.names[0] if self.names and self.names[0] in RECEIVERS else None
         """The name of the first parameter, when the tool is a method that is not bound yet."""
         self.implied: dict[str, Any] = {}
@@ -160,13 +160,13 @@ class Picker:
         wanted = list(signature_of(getattr(callback, "__func__", callback)).parameters.values())
         if isinstance(callback, MethodType | classmethod) and wanted[0].kind not in VARIADIC:
             del wanted[0]
-        self.receiver = tool.receiver or next(iter(tool.implied), None)
-        self.is_method = bool(self.receiver and wanted and wanted[0].name in RECEIVERS)
+        self.receiver: str | None = tool.receiver or next(iter(tool.implied), None)
+        self.is_method: bool = bool(self.receiver and wanted and wanted[0].name in RECEIVERS)
         """A sibling method, named in the class body: it gets the tool's own `self` first."""
         del wanted[: self.is_method]
-        self.wanted = [p for at, p in enumerate(wanted) if at >= leading or p.kind in VARIADIC]
-        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.wanted)
-        self.is_async = is_async(callback)
+        self.wanted: list[Parameter] = [p for at, p in enumerate(wanted) if at >= leading or p.kind in VARIADIC]
+        self.takes_all: bool = any(p.kind is p.VAR_KEYWORD for p in self.wanted)
+        self.is_async: bool = is_async(callback)
 
     @functools.cached_property
     def takes_the_same(self) -> bool:
