@@ -32,7 +32,7 @@ class Forkable:
         _forkable.add(self)
 
     def reset(self) -> None:
-        self.lock = threading.RLock()
+        self.lock: threading.RLock = threading.RLock()
 
 
 def capture(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Result:
@@ -71,12 +71,13 @@ class Pool(Forkable):
     """Reused workers. The standard executor's would keep the process alive while a tool hangs."""
 
     def __init__(self, name: str, limit: float) -> None:
-        self.name, self.limit = name, limit
+        self.name: str = name
+        self.limit: float = limit
         super().__init__()
 
     def reset(self) -> None:
         super().reset()
-        self.threads = 0
+        self.threads: int = 0
         self.idle: list[_Worker] = []
         self.backlog: deque[tuple[Callable[[], Any], Running]] = deque()
 
@@ -134,14 +135,15 @@ class Duty(Forkable):
     """A thread that repeats `step`, which returns the seconds until the next one, or None when nothing is left."""
 
     def __init__(self, name: str, step: Callable[[], float | None]) -> None:
-        self.name, self.step = name, step
+        self.name: str = name
+        self.step = step
         super().__init__()
 
     def reset(self) -> None:
         super().reset()
-        self.active = False
+        self.active: bool = False
         self._bell = threading.Event()
-        self.resting = threading.Event()
+        self.resting: threading.Event = threading.Event()
         """Set while the thread has nothing to do right now."""
         self.resting.set()
 
