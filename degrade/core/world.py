@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-log = logging.getLogger("degrade")
+log: logging.Logger = logging.getLogger("degrade")
 
 
 class Queue(Protocol):
@@ -62,7 +62,7 @@ class World:
         self.clock = clock
         self.background = background
         """Whether threads of ours run jobs, alerts and health checks. In a sandbox the test does."""
-        self.settings = Settings()
+        self.settings: Settings = Settings()
         self.listeners: tuple[Observer, ...] = ()
         """Observers that are not part of the settings: the sandbox's, and open trace files."""
         self.observers: tuple[Observer, ...] = ()
@@ -106,7 +106,7 @@ class Runtime:
     """The current world, unless something watches its calls: one comparison admits a call to the inline path."""
 
 
-runtime = Runtime()
+runtime: Runtime = Runtime()
 
 
 def enter(world: World) -> None:
