@@ -62,7 +62,7 @@ class Heartbeat(Forkable):
 
     def __init__(self) -> None:
         super().__init__()
-        self.duty = Duty("degrade-heartbeat", self._beat)
+        self.duty: Duty = Duty("degrade-heartbeat", self._beat)
 
     def reset(self) -> None:
         super().reset()
