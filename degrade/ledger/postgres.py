@@ -32,14 +32,15 @@ class PostgresLedger(Ledger):
         "SELECT 1 FROM pg_tables WHERE tablename = 'degrade_schema' AND schemaname = ANY(current_schemas(false))"
     )
     networked = True
-    migration_lock = "SELECT pg_advisory_xact_lock(28259006789608549)"
+    migration_lock: str = "SELECT pg_advisory_xact_lock(28259006789608549)"
 
     def __init__(self, url: str, clock: Clock, create: bool) -> None:
         self.pool: psycopg_pool.ConnectionPool[Any] | None = None
         parts = _parse(url)
         location = _without_secrets(parts)
         super().__init__(location, location, create)
-        self.url, self.clock = url, clock
+        self.url: str = url
+        self.clock: Clock = clock
         self.options: dict[str, Any] = {"autocommit": True} | {
             name: value
             for name, value in {
