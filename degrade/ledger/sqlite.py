@@ -38,7 +38,7 @@ class SqliteLedger(Ledger):
     has_schema = "SELECT 1 FROM sqlite_master WHERE name = 'degrade_schema'"
 
     def __init__(self, path: str, clock: Clock, create: bool) -> None:
-        self.path = os.path.abspath(os.path.expanduser(path))
+        self.path: str = os.path.abspath(os.path.expanduser(path))
         super().__init__(self.path, self.path, create)
         self.clock = clock
         self.connection: sqlite3.Connection | None = None
