@@ -71,7 +71,7 @@ class Ledger(Forkable, abc.ABC):
         """For messages. Never holds a password."""
         self.location = location
         """Its path, or its URL without secrets."""
-        self.option = f" --ledger {shlex.quote(location)}"
+        self.option: str = f" --ledger {shlex.quote(location)}"
         """What a `degrade` command needs in order to find this ledger."""
         self.create = create
         self.closed = False
