@@ -84,8 +84,11 @@ class TypedStack(Stack):
         complete: bool,
     ) -> None:
         self._api, self._lookup, self._nested = api, lookup, nested
-        self.name, self.complete, self.is_split = definition.name, complete, False
-        self.uses, self.below = pipelines[0], pipelines[1:]
+        self.name: str = definition.name
+        self.complete: bool = complete
+        self.is_split: bool = False
+        self.uses: Sequence[Use] = pipelines[0]
+        self.below: Sequence[Sequence[Use]] = pipelines[1:]
         self._functions: dict[Static, Function | None] = {}
         self._body = self._defined(definition) if wrapped is None else self._wrapped(definition, wrapped)
 
