@@ -23,6 +23,7 @@ from degrade.pipeline.tool import Live, Tool
 
 if TYPE_CHECKING:
     from degrade.circuits.breaker import Ticket
+    from degrade.core.world import World
 
 MAX_HINT_SECONDS = 30.0
 """With no deadline, the longest `retry_after` that a call sits out."""
@@ -62,7 +63,7 @@ class Attempts:
     """Fields have class defaults, as one of these is built on every failure."""
 
     live: Live
-    attempts = 0
+    attempts: int = 0
     failures: tuple[Failure, ...] = ()
     failure: Failure | None = None
     """The tool's own last failure."""
@@ -71,7 +72,7 @@ class Attempts:
     deadline: float | None = None
     """For all attempts together."""
     stop: Stop | None = None
-    refused = False
+    refused: bool = False
     """The last attempt was not let in."""
     unsafe: str | None = None
     """Why this call may be neither repeated nor replaced."""
@@ -84,9 +85,13 @@ class Attempts:
     stage: str | None = None
 
     def __init__(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any], port: Port, parent: Frame) -> None:
-        self.tool, self.args, self.kwargs, self.port, self.parent = tool, args, kwargs, port, parent
-        self.world = runtime.world
-        self.policy = tool.retry
+        self.tool: Tool = tool
+        self.args: tuple[Any, ...] = args
+        self.kwargs: dict[str, Any] = kwargs
+        self.port: Port = port
+        self.parent: Frame = parent
+        self.world: World = runtime.world
+        self.policy: Retry | None = tool.retry
 
     async def attempt(self) -> Failure | None:
         """Run the body once, if it is let in. None means that `value` is set."""
