@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from degrade.core import errors
 from degrade.core.classify import chain, classify
@@ -16,6 +16,10 @@ from degrade.pipeline import fallbacks
 from degrade.pipeline.attempts import Attempts
 from degrade.pipeline.outcome import Outcome, Source
 
+if TYPE_CHECKING:
+    from degrade.core.events import Observer
+    from degrade.pipeline.tool import Live
+
 _REMARKS = {
     errors.OutcomeUnknown: "unknown",
     errors.InProgress: "in_progress",
@@ -25,7 +29,7 @@ _REMARKS = {
 
 
 class Call(Attempts):
-    source = Source.DIRECT
+    source: Source = Source.DIRECT
     error: BaseException | None = None
     age: float | None = None
     notices: tuple[str, ...] = ()
@@ -50,7 +54,8 @@ class Call(Attempts):
             interceptor.before_call(self)
         turn, started = self.parent.turn, 0.0
         if self.world.observers or (turn is not None and turn.observers):
-            self.observers, self.id = turn.observers if turn else (), new_id()[:16]
+            self.observers: tuple[Observer, ...] | None = turn.observers if turn else ()
+            self.id: str | None = new_id()[:16]
             started = self.world.clock.monotonic()
             self.emit(Step.CALL_STARTED)
         return await self.conclude(self._start(), started)
@@ -66,7 +71,7 @@ class Call(Attempts):
                 raise
             if isinstance(error, errors.WiringError):
                 log.error("%s", error)
-            self.failure = self.note(failure)
+            self.failure: Failure | None = self.note(failure)
             self.fail(error)
         if self.parent.parent is not None or self.observers is not None:
             self._finish(started, self.failure)
@@ -74,11 +79,11 @@ class Call(Attempts):
 
     async def _start(self) -> None:
         tool = self.tool
-        self.live = tool.prepare(self.world)
+        self.live: Live = tool.prepare(self.world)
         if self.parent.busy and (refusal := self.refusal()) is not None:
             raise refusal
         if tool.timeout is not None and tool.timeout.total is not None:
-            self.deadline = self.world.clock.monotonic() + tool.timeout.total
+            self.deadline: float | None = self.world.clock.monotonic() + tool.timeout.total
         if tool.cache is not None:
             self.cache_key = tool.cache_key(self.parent, self.args, self.kwargs)
         if self.job is None and (tool.defer or tool.escalate):
@@ -149,7 +154,9 @@ class Call(Attempts):
         return for_user(getattr(self.world.settings.messages, sentence), self.tool.name, **fields)
 
     def fail(self, error: BaseException) -> None:
-        self.error, self.value, self.source = error, None, Source.FAILED
+        self.error = error
+        self.value: Any = None
+        self.source = Source.FAILED
         links = list(chain(error))
         beneath = self.frame.beneath if self.frame else None
         for inner in list(beneath.degraded.values()) if beneath else ():
