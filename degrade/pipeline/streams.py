@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from degrade.core.frames import CURRENT
 from degrade.pipeline.limits import unwrap
 from degrade.pipeline.ports import AWAITING, BLOCKING, drive
+
+if TYPE_CHECKING:
+    from degrade.core.frames import Frame
 
 
 class End:
@@ -21,8 +24,9 @@ class Opened:
     """A generator that has given its first item, and the frame that its later steps run in."""
 
     def __init__(self, items: Any, first: Any) -> None:
-        self.items, self.first = items, first
-        self.frame = CURRENT.get()
+        self.items: Any = items
+        self.first: Any = first
+        self.frame: Frame = CURRENT.get()
 
 
 def step(method: Callable[..., Any], *args: Any) -> Any:
