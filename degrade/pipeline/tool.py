@@ -40,8 +40,10 @@ class Live:
     __slots__ = ("breaker", "budget", "cache", "loop", "resumed_in", "stragglers", "world")
 
     def __init__(self, world: object, breaker: Breaker | None = None, cache: LastGood | None = None) -> None:
-        self.world, self.breaker, self.cache = world, breaker, cache
-        self.budget = RetryBudget()
+        self.world: object = world
+        self.breaker: Breaker | None = breaker
+        self.cache: LastGood | None = cache
+        self.budget: RetryBudget = RetryBudget()
         self.stragglers: set[object] = set()
         self.loop: Any = None
         """The event loop that last called an async tool that defers."""
@@ -70,31 +72,34 @@ class Tool:
         check: Callable[[Tool], None] | None = None,
         name: str | None = None,
     ) -> None:
-        self.fn, self.policies = fn, stack
+        self.fn = fn
+        self.policies: tuple[Policy, ...] = stack
         self._check = check
         """Applies the wiring rules that have to wait for the first call."""
         self.wrapper: Any = None
-        self.live = _UNPREPARED
+        self.live: Live = _UNPREPARED
         self.name: str = name or getattr(fn, "__name__", None) or _named(fn).__name__
-        self.is_async = signatures.is_async(fn)
-        self.is_generator = signatures.is_generator(fn)
+        self.is_async: bool = signatures.is_async(fn)
+        self.is_generator: bool = signatures.is_generator(fn)
 
-        self.retry = self._find(policies.Retry)
-        self.timeout = self._find(policies.Timeout)
-        self.guard = self._find(policies.Guard)
-        self.fails_if = self._find(policies.FailsIf)
-        self.alternatives = tuple(p for p in stack if isinstance(p, policies.Alternative))
-        self.cache = self._find(policies.Cache)
-        self.defer = self._find(policies.Defer)
-        self.escalate = self._find(policies.Escalate)
-        self.default = self._find(policies.Default)
-        self.idempotent = self._find(policies.Idempotent)
-        self.irreversible = self._find(policies.Irreversible)
-        self.turn = self._find(policies.Turn)
+        self.retry: policies.Retry | None = self._find(policies.Retry)
+        self.timeout: policies.Timeout | None = self._find(policies.Timeout)
+        self.guard: policies.Guard | None = self._find(policies.Guard)
+        self.fails_if: policies.FailsIf | None = self._find(policies.FailsIf)
+        self.alternatives: tuple[policies.Alternative, ...] = tuple(
+            p for p in stack if isinstance(p, policies.Alternative)
+        )
+        self.cache: policies.Cache | None = self._find(policies.Cache)
+        self.defer: policies.Defer | None = self._find(policies.Defer)
+        self.escalate: policies.Escalate | None = self._find(policies.Escalate)
+        self.default: policies.Default | None = self._find(policies.Default)
+        self.idempotent: policies.Idempotent | None = self._find(policies.Idempotent)
+        self.irreversible: policies.Irreversible | None = self._find(policies.Irreversible)
+        self.turn: policies.Turn | None = self._find(policies.Turn)
 
-        self.inner = tool_under(fn)
+        self.inner: Tool | None = tool_under(fn)
         """Our tool further down, when somebody else's decorator splits the stack."""
-        self.claims = self.idempotent is not None or self.irreversible is not None
+        self.claims: bool = self.idempotent is not None or self.irreversible is not None
         """Whether this pipeline keeps a write's record itself."""
         self.is_write: bool = self.claims or (self.inner is not None and self.inner.is_write)
         self._pickers: dict[tuple[int, int], Picker] = {}
