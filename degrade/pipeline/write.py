@@ -39,15 +39,15 @@ class WriteCall(Call):
     claim: Claim
     arguments: dict[str, Any]
     """As they were before the body ran."""
-    performed = False
+    performed: bool = False
     """This call held the key, and did not only learn of another's write."""
-    has_value = False
-    in_body = False
+    has_value: bool = False
+    in_body: bool = False
     delegate: WriteCall | None = None
     """The alternative's write."""
     covering: WriteCall | None = None
     """The write that this one is the alternative of."""
-    finished = False
+    finished: bool = False
 
     @property
     def confirm(self) -> Any:
@@ -169,7 +169,7 @@ class WriteCall(Call):
         try:
             if record.result is None:
                 raise codec.Unstorable("it was not stored")
-            self.value = codec.decode(record.result, self.tool.parameters.hints["return"])
+            self.value: Any = codec.decode(record.result, self.tool.parameters.hints["return"])
         except codec.Unstorable as why:
             if record.result is not None or self.tool.parameters.hints["return"] is not type(None):
                 raise errors.AlreadyDone(
@@ -179,9 +179,10 @@ class WriteCall(Call):
 
     def _mark_replayed(self, record: WriteRecord) -> None:
         when = record.ended_at or record.created_at
-        self.source, self.age = Source.REPLAY, max(0.0, self.world.clock.time() - when)
+        self.source: Source = Source.REPLAY
+        self.age: float | None = max(0.0, self.world.clock.time() - when)
         if record.turn is None or record.turn != self.claim.wanted.turn:
-            self.notices = (self.say("replayed", date=date(when)),)
+            self.notices: tuple[str, ...] = (self.say("replayed", date=date(when)),)
 
     async def _first_attempt(self) -> Failure | None:
         if self.claim.doubt and self.confirm:  # an earlier caller's
@@ -230,7 +231,7 @@ class WriteCall(Call):
         super().assess(frame, failure)
         if frame.write is not self:  # an alternative, whose own record says what it did
             if self.delegate is not None and self.delegate.took_it():
-                self.unsafe = f"{self.delegate.tool.name} has taken the write"
+                self.unsafe: str | None = f"{self.delegate.tool.name} has taken the write"
             return failure
         declared = [policy.not_applied for policy in (self.tool.idempotent, self.tool.irreversible) if policy]
         not_applied = not (frame.straggler or frame.abandoned or self.unsafe or self.conclusive) and (
@@ -318,7 +319,7 @@ class WriteCall(Call):
         if failure is not None and isinstance(failure.error, errors.OutcomeUnknown):
             error.__cause__ = None
         its = self.note(classify(error, tool=self.tool.name))
-        self.failure = self.failure or its
+        self.failure: Failure | None = self.failure or its
         if self.tool.escalate is not None and self.job is None:
             await fallbacks.escalate(self, its, error.write_id)
         self.fail(error)
