@@ -7,7 +7,7 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from degrade.circuits.circuit import CIRCUITS, breaker_of
 from degrade.core.clock import Clock
@@ -25,8 +25,8 @@ class FakeClock(Clock):
         """The waits so far, in order."""
         self._lock = threading.Lock()
         self._epoch, self._elapsed = float(int(time.time())), 0.0
-        self.time = lambda: self._epoch + self._elapsed
-        self.monotonic = lambda: self._elapsed
+        self.time: Callable[[], float] = lambda: self._epoch + self._elapsed
+        self.monotonic: Callable[[], float] = lambda: self._elapsed
 
     def advance(self, seconds: Duration) -> None:
         with self._lock:
