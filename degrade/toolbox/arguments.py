@@ -28,11 +28,12 @@ class Form:
     """The parameters that a model fills in."""
 
     def __init__(self, fn: Callable[..., Any], name: str, described: Mapping[str, str]) -> None:
-        self.name, self.parameters = name, Parameters(fn)
+        self.name: str = name
+        self.parameters: Parameters = Parameters(fn)
         self.types: dict[str, JsonType] = {}
         self.others: JsonType | None = None
         """The type of `**kwargs`, if the tool takes them."""
-        self.fixed = _bound_keywords(fn)
+        self.fixed: set[str] = _bound_keywords(fn)
         """What a partial has settled, such as the user's id, which is not the model's to replace."""
         self.required: list[str] = []
         self.factories: dict[str, Callable[[], Any]] = {}
