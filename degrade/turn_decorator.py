@@ -68,7 +68,7 @@ def turn(
     state: StateManager | None = None,
     observer: Observer | None = None,
 ) -> TurnDecorator: ...
-def turn(  # type: ignore[misc]
+def turn(
     policy: Any = _DEFAULT_POLICY,
     *,
     template: object = NOTHING,
