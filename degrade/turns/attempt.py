@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -16,10 +17,11 @@ from degrade.pipeline.outcome import Outcome, Source
 from degrade.turns.inputs import TurnInput
 
 if TYPE_CHECKING:
+    from degrade.core.events import Observer
     from degrade.pipeline.write import WriteCall
     from degrade.turns.ladder import Ladder
 
-tick = itertools.count().__next__
+tick: Callable[[], int] = itertools.count().__next__
 """Orders writes and points of no return, across threads."""
 
 
@@ -45,12 +47,14 @@ class Given:
 
 class Attempt:
     def __init__(self, ladder: Ladder, inp: TurnInput) -> None:
-        self.ladder, self.inp = ladder, inp
-        self.observers = ladder.observers
+        self.ladder: Ladder = ladder
+        self.inp: TurnInput = inp
+        self.observers: tuple[Observer, ...] = ladder.observers
         self.outer: Attempt | None = ladder.parent.turn
         """The attempt of the turn that this turn runs inside."""
-        self.history = list(inp.history)
-        self.sealed = self.paused = False
+        self.history: list[Any] = list(inp.history)
+        self.sealed = False
+        self.paused: bool = False
         self.entries: list[Entry] = []
         self.floor: float = -1
         """Writes that started before this stay: the last point of no return."""
