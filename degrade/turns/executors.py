@@ -16,25 +16,34 @@ from degrade.turns.inputs import TurnInput
 from degrade.turns.result import Stage, Status
 
 if TYPE_CHECKING:
+    from degrade.core.events import Observer
+    from degrade.pipeline.tool import Live
     from degrade.turns.ladder import Ladder
 
 
 class Executor(Attempts):
     stage: Stage
-    not_before = 0.0
+    failures: tuple[Failure, ...]
+    not_before: float = 0.0
     """Until then, the `retry_after` of its last failure holds."""
 
     def __init__(self, ladder: Ladder, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(tool, args, kwargs, ladder.port, ladder.parent)
-        self.ladder, self.live = ladder, tool.prepare(self.world)
-        self.id, self.observers = ladder.id, ladder.observers if ladder.id else None
+        self.ladder: Ladder = ladder
+        self.live: Live = tool.prepare(self.world)
+        self.id: str | None = ladder.id
+        self.observers: tuple[Observer, ...] | None = ladder.observers if ladder.id else None
         # A generator has to stay in one task, as clients tie their cancel scopes to it.
-        self.apart = not ladder.tool.is_generator
+        self.apart: bool = not ladder.tool.is_generator
         self._shrunk = False
 
     async def climb(self, stage: Stage, policy: Retry | None, deadline: float | None) -> Failure | None:
-        self.stage, self.policy, self.deadline = stage, policy, deadline
-        self.attempts, self.refused, self.ladder.call = 0, False, self
+        self.stage = stage
+        self.policy: Retry | None = policy
+        self.deadline: float | None = deadline
+        self.attempts: int = 0
+        self.refused: bool = False
+        self.ladder.call = self
         return await self.retry(await self.attempt())
 
     async def attempt(self) -> Failure | None:
@@ -58,8 +67,10 @@ class Executor(Attempts):
     def enter(self, frame: Frame) -> Callable[..., Any]:
         attempt = self.ladder.begin_attempt(self.stage is Stage.NO_TOOLS)
         frame.turn, frame.origin, frame.busy = attempt, self.ladder.origin, True
-        self.args = tuple(attempt.inp if isinstance(each, TurnInput) else each for each in self.args)
-        self.kwargs = {key: attempt.inp if isinstance(it, TurnInput) else it for key, it in self.kwargs.items()}
+        self.args: tuple[Any, ...] = tuple(attempt.inp if isinstance(each, TurnInput) else each for each in self.args)
+        self.kwargs: dict[str, Any] = {
+            key: attempt.inp if isinstance(it, TurnInput) else it for key, it in self.kwargs.items()
+        }
         body = super().enter(frame)
         streams = self.ladder.tool.is_generator and not self.tool.is_generator  # an alternative that returns a list
         return opener(body, self.ladder.tool.is_async) if streams else body
