@@ -22,6 +22,7 @@ from degrade.writes import states
 from degrade.writes.claims import look
 
 if TYPE_CHECKING:
+    from degrade.ledger.store import Ledger
     from degrade.pipeline.write import WriteCall
 
 SESSION_NOTES = 10
@@ -32,8 +33,11 @@ class Journal:
 
     def __init__(self, world: World, origin: Origin, name: str) -> None:
         assert origin.turn is not None
-        self.world, self.origin, self.name, self.id = world, origin, name, origin.turn
-        self.ledger = ledger_of(world)
+        self.world: World = world
+        self.origin: Origin = origin
+        self.name: str = name
+        self.id: str = origin.turn
+        self.ledger: Ledger = ledger_of(world)
         self.earlier: list[tuple[WriteState, WriteRecord]] = []
         """This turn's writes from before a pause or a crash."""
         self.session: list[tuple[WriteState, WriteRecord]] = []
@@ -41,7 +45,7 @@ class Journal:
         self.keyless: list[WriteCall] = []
         self.barred: set[str] = set()
         self.record: TurnRecord | None = None
-        self.closed = False
+        self.closed: bool = False
         self._lock = threading.Lock()
 
     def load(self) -> None:
