@@ -28,6 +28,12 @@ from degrade.turns.result import Effect, Stage, Status, TurnResult, moved
 from degrade.turns.state import History
 
 if TYPE_CHECKING:
+    from degrade.core.events import Observer
+    from degrade.core.frames import Frame
+    from degrade.core.policies import Turn
+    from degrade.core.world import World
+    from degrade.pipeline.ports import Port
+    from degrade.turns.inputs import FallbackPolicy
     from degrade.turns.journal import Journal
 
 RESERVE = 0.25
@@ -52,34 +58,44 @@ class Ladder:
         inp = next((each for each in (*args, *kwargs.values()) if isinstance(each, TurnInput)), None)
         if inp is None:
             raise WiringError(f"{tool.name} is a turn, and was given no TurnInput. Call it with TurnInput(message).")
-        self.tool, self.args, self.kwargs, self.inp = tool, args, kwargs, inp
-        self.options, self.policy = tool.turn, tool.turn.policy
-        self.world, self.parent = runtime.world, CURRENT.get()
-        self.port = AWAITING if tool.is_async else BLOCKING
+        self.tool: Tool = tool
+        self.args: tuple[Any, ...] = args
+        self.kwargs: dict[str, Any] = kwargs
+        self.inp: TurnInput = inp
+        self.options: Turn = tool.turn
+        self.policy: FallbackPolicy = tool.turn.policy
+        self.world: World = runtime.world
+        self.parent: Frame = CURRENT.get()
+        self.port: Port = AWAITING if tool.is_async else BLOCKING
         outer = self.parent.turn
-        self.origin = origin_of(inp, self.parent.origin if outer else None)
-        self.observers = (outer.observers if outer else ()) + ((tool.turn.observer,) if tool.turn.observer else ())
-        self.id = new_id()[:16] if self.observers or self.world.observers else None
-        self.started = self.world.clock.monotonic()
-        self.deadline = None if self.policy.deadline is None else self.started + self.policy.deadline
+        self.origin: Origin = origin_of(inp, self.parent.origin if outer else None)
+        self.observers: tuple[Observer, ...] = (outer.observers if outer else ()) + (
+            (tool.turn.observer,) if tool.turn.observer else ()
+        )
+        self.id: str | None = new_id()[:16] if self.observers or self.world.observers else None
+        self.started: float = self.world.clock.monotonic()
+        self.deadline: float | None = None if self.policy.deadline is None else self.started + self.policy.deadline
 
         self.trace: tuple[Status, ...] = (Status.PENDING,)
         self.stage: Stage | None = None
         self.value: Any = None
         self.attempt: Attempt | None = None
-        self.attempts = 0
+        self.attempts: int = 0
         self.spent: list[int] = []
         self.failures: dict[int, Failure] = {}
         self.last_failure: Failure | None = None
-        self.shrink_context = self.troubled = False
+        self.shrink_context = False
+        self.troubled: bool = False
         self.streamed = False
         """The user has seen part of the last attempt's answer."""
         self.owed: dict[str, None] = {}
         self.given: list[Given] = []
         self.entries: list[Entry] = []
         self.journal: Journal | None = outer.ladder.journal if outer else None
-        self.history = History(inp.history)
-        self.executors = [tool]
+        self.history: History = History(inp.history)
+        self.executors: list[Tool] = [tool]
+        self.primary: Executor
+        self.call: Executor
         self.primary = self.call = Executor(self, tool, args, kwargs)
 
     async def run(self) -> TurnResult[Any]:
