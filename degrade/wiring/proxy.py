@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import wrapt
 
 from degrade.core.policies import Policy
 from degrade.pipeline.tool import Tool
 
+if TYPE_CHECKING:
+    _Base = wrapt.CallableObjectProxy[Any]
+else:  # generic only in wrapt's stubs
+    _Base = wrapt.CallableObjectProxy
 
-class CallableProxy(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+
+class CallableProxy(_Base):
     def __init__(self, tool: Tool, entry: Callable[..., Any]) -> None:
         super().__init__(tool.fn)
         self._self_tool, self._self_entry = tool, entry
