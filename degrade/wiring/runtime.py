@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from inspect import Parameter
 from types import MethodType, NoneType
@@ -100,9 +100,9 @@ def _describe(name: str, fn: Any, signature: inspect.Signature) -> Function:
 class LiveStack(Stack):
     def __init__(self, tool: Tool, *, complete: bool) -> None:
         self.tool: Tool = tool
-        self.name = tool.name
-        self.uses = _uses(tool)
-        self.below = _pipelines(tool.inner)
+        self.name: str = tool.name
+        self.uses: Sequence[Use] = _uses(tool)
+        self.below: Sequence[Sequence[Use]] = _pipelines(tool.inner)
         self.complete = complete
         self._body: Function | None = None
 
