@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -16,6 +16,9 @@ from degrade.ledger.records import JobRecord, WriteRecord
 from degrade.ledger.records import WriteState as S
 from degrade.ledger.store import Ledger
 from degrade.writes import states
+
+if TYPE_CHECKING:
+    from degrade.ledger.records import WriteState
 
 
 def look(ledger: Ledger, record: WriteRecord, lasting: bool = False) -> tuple[S, WriteRecord]:
@@ -40,16 +43,18 @@ class Claim:
         encode: Callable[[Any], bytes | None],
         changed: Callable[[WriteRecord], None],
     ) -> None:
-        self.ledger, self.wanted, self.lease = ledger, wanted, lease
+        self.ledger: Ledger = ledger
+        self.wanted: WriteRecord = wanted
+        self.lease: float = lease
         self._encode, self._changed = encode, changed
-        self.record = wanted
+        self.record: WriteRecord = wanted
         """The record as we last saw or left it."""
-        self.state = S.FREE
-        self.held = False
+        self.state: WriteState = S.FREE
+        self.held: bool = False
         """From `take` until `release`."""
-        self.doubt = False
+        self.doubt: bool = False
         self.ended_at: float | None = None
-        self.stragglers = 0
+        self.stragglers: int = 0
         """Bodies that ran past their time limit, and have not ended."""
         self.late: tuple[Any] | None = None
         """A straggler's result."""
