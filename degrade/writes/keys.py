@@ -20,12 +20,14 @@ class Keyer:
     """Works out one tool's keys."""
 
     def __init__(self, identity: str, name: str, policy: Idempotent | None, parameters: Parameters) -> None:
-        self.identity, self.name, self.policy = identity, name, policy
+        self.identity: str = identity
+        self.name: str = name
+        self.policy: Idempotent | None = policy
         self.parameters = parameters
-        self.compared = [each for each in parameters.data if policy is None or each not in policy.ignore]
-        self.callback = Picker(policy.key, parameters) if policy and callable(policy.key) else None
-        self.consumed = {p.name for p in self.callback.wanted} if self.callback else set()
-        self.fixed = parameters.fn.args if isinstance(parameters.fn, functools.partial) else ()
+        self.compared: list[str] = [each for each in parameters.data if policy is None or each not in policy.ignore]
+        self.callback: Picker | None = Picker(policy.key, parameters) if policy and callable(policy.key) else None
+        self.consumed: set[str] = {p.name for p in self.callback.wanted} if self.callback else set()
+        self.fixed: tuple[Any, ...] = parameters.fn.args if isinstance(parameters.fn, functools.partial) else ()
 
     def identify(self, named: Mapping[str, Any], origin: Origin | None) -> tuple[str, str, str]:
         """The record's id, a label for people, and the fingerprint of the other arguments."""
