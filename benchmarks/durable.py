@@ -7,7 +7,6 @@ tool directly: a step, which its users would add, costs a further commit.
 
 import itertools
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 
 import degrade
 from benchmarks.peers import OURS
-from benchmarks.timing import Driver, driver, expect
+from benchmarks.timing import Driver, driver, expect, scratch_ledger
 
 FULL = 2
 JOURNALS = {"DBOS": "delete", "DBOS with WAL": "wal"}
@@ -29,14 +28,6 @@ def charge(order_id: str, cents: int) -> dict[str, Any]:
 
 async def acharge(order_id: str, cents: int) -> dict[str, Any]:
     return charge(order_id, cents)
-
-
-@contextmanager
-def scratch_ledger() -> Iterator[Path]:
-    """Put the ledger in a new folder. It is beside the benchmarks, as /tmp may be memory, where fsync is free."""
-    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=Path(__file__).parent) as folder:
-        degrade.configure(ledger=Path(folder, "ledger.db"))
-        yield Path(folder)
 
 
 @contextmanager

@@ -8,12 +8,16 @@ import asyncio
 import gc
 import inspect
 import random
+import tempfile
 from asyncio import sleep as real_sleep  # some scenarios replace asyncio.sleep
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import repeat
+from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
+
+import degrade
 
 MODES = ("sync", "async")
 BATCH_NS = 1_000_000
@@ -89,6 +93,14 @@ def driver(mode: str) -> Iterator[Driver]:
     else:
         with asyncio.Runner() as runner:
             yield Driver(runner)
+
+
+@contextmanager
+def scratch_ledger() -> Iterator[Path]:
+    """Put the ledger in a new folder. It is beside the benchmarks, as /tmp may be memory, where fsync is free."""
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=Path(__file__).parent) as folder:
+        degrade.configure(ledger=Path(folder, "ledger.db"))
+        yield Path(folder)
 
 
 def selected(name: str, prefixes: Sequence[str]) -> bool:
