@@ -49,7 +49,8 @@ def apply(policy: Policy, target: Any) -> Any:
         tool = Tool(target, (policy,), check_at_first_call)
     else:
         tool = Tool(below.fn, (policy, *below.policies), check_at_first_call)
-        tool.circuit = below.circuit
+        if below.guard is not None:
+            tool.circuit = below.circuit
         if "parameters" in vars(below):
             tool.parameters = below.parameters
     check_at_decoration(tool)
