@@ -150,7 +150,10 @@ class Tool:
         return found or self._pickers.setdefault((id(callback), leading), Picker(callback, self.parameters, leading))
 
     def register(self) -> None:
-        if self.claims or self.defer or self.escalate:
+        outer = DURABLE.get(self.identity)
+        while outer is not None and outer.inner is not self:  # in a split stack the top stands for all the parts
+            outer = outer.inner
+        if outer is None and (self.claims or self.defer or self.escalate):
             DURABLE[self.identity] = self
         if self.guard and not self.turn:
             GUARDED.add(self)
