@@ -68,15 +68,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace) -> World:
-    settings = {"ledger": with_secrets(args.ledger)} if args.ledger else {}
+    settings: dict[str, Any] = {"ledger": with_secrets(args.ledger)} if args.ledger else {}
     for name in args.modules:
-        configure(**settings)  # type: ignore[arg-type]  # for what the import itself does
+        configure(**settings)  # for what the import itself does
         output.load_module(name)
-    configure(**settings)  # type: ignore[arg-type]  # over the program's own choice
+    configure(**settings)  # over the program's own choice
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # unless the program has set it up
     if not served_tools():
         raise DegradeError(
-            f"No tool in {', '.join(args.modules)} has @defers or @escalates. Name a module that defines or imports one."
+            f"No tool in {', '.join(args.modules)} has @defers or @escalates. Name a module that defines one."
         )
     for tool in served_tools():
         tool.prepare(runtime.world)  # a wiring mistake stops the worker now, before it can cost a job

@@ -116,7 +116,7 @@ class _Case:
     @property
     def state(self) -> S | None:
         """The write's, once nobody holds it."""
-        return self.write and states.standing(self.write, 0, held=False)
+        return states.standing(self.write, 0, held=False) if self.write else None
 
     def require_idle(self, force: bool) -> None:
         write, job = self.write, self.job

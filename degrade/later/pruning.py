@@ -13,7 +13,8 @@ BATCH = 500
 
 def _is_spent(write: str) -> str:
     """Its key holds no more."""
-    return f"({write}.state IN ('free', 'undone') OR ({write}.state = 'done' AND COALESCE({write}.expires_at <= ?, FALSE)))"
+    expired = f"{write}.state = 'done' AND COALESCE({write}.expires_at <= ?, FALSE)"
+    return f"({write}.state IN ('free', 'undone') OR ({expired}))"
 
 
 # Each `?` is the present time. Jobs and writes go before the turns that they keep.

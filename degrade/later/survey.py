@@ -75,10 +75,11 @@ class Item:
 
     def fields(self, values: bool = False) -> dict[str, Any]:
         """All that can be put as JSON. Users' arguments and results are in it only with `values`."""
-        found = {"kind": self.kind} | attrs.asdict(self.record, recurse=False) | {"state": self.state}
+        found = attrs.asdict(self.record, recurse=False)
         if isinstance(self.record, IncidentRecord):
-            found |= {"kind": self.kind, "failure_kind": self.record.kind}
-        del found["stamp"]
+            found["failure_kind"] = found.pop("kind")
+        del found["stamp"], found["state"]
+        found = {"id": found["id"], "kind": self.kind, "state": self.state, **found}
         arguments, result = found.pop("arguments", None), found.pop("result", None)
         if values and arguments is not None:
             found["arguments"] = {name: _plain(each) for name, each in msgspec.msgpack.decode(arguments).items()}

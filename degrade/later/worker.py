@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import random
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ from degrade.core.events import Step
 from degrade.core.threads import BODIES, Duty, Forkable, Result
 from degrade.core.world import World, log, log_fault
 from degrade.later import jobs
+from degrade.later.bounds import bounded
 from degrade.ledger.holders import HEARTBEAT, new_holder
 from degrade.ledger.opening import ledger_of
 from degrade.ledger.records import JobRecord
@@ -77,7 +77,8 @@ class Worker(Forkable):
                 self._exit_hook = True
                 atexit.unregister(self._at_exit)
                 atexit.register(self._at_exit)
-            self._duty.wake()
+            if not self._duty.wake() and job is not None:  # the process is exiting already
+                self._say_pending()
 
     def serve(self) -> None:
         """Keep polling in the background until `stop`, also while there are no jobs."""
@@ -202,15 +203,9 @@ class Worker(Forkable):
             self._duty.wake()
 
     def _at_exit(self) -> None:
-        if not (self._exit_hook and self._duty.active):
-            return
-        self.stop(EXIT_GRACE_SECONDS)
-        answered = threading.Event()
-        try:  # on a worker, so that a ledger that does not answer cannot hold up the exit
-            BODIES.submit(self._say_pending, lambda _: answered.set())
-            answered.wait(EXIT_GRACE_SECONDS)
-        except RuntimeError:  # Python 3.12 starts no threads at exit
-            self._say_pending()
+        if self._exit_hook and self._duty.active:
+            self.stop(EXIT_GRACE_SECONDS)
+            bounded(self._say_pending, EXIT_GRACE_SECONDS)  # a ledger that does not answer must not hold up the exit
 
     def _say_pending(self) -> None:
         runners = self.runners()
