@@ -38,11 +38,16 @@ class Trait(StrEnum):
     UNRECOGNISED = "unrecognised"  # nothing is known about it, so it may be a bug
 
 
+def type_only(error: BaseException | None) -> str:
+    """An exception in a repr, which may be logged: its text could hold a secret."""
+    return "None" if error is None else type(error).__name__
+
+
 @attrs.frozen(slots=False)  # without slots, a frozen class is built in half the time
 class Failure:
     """A classified exception, as `on=` predicates and results see it."""
 
-    error: BaseException = attrs.field(repr=lambda error: type(error).__name__)
+    error: BaseException = attrs.field(repr=type_only)
     kind: Kind
     retry_after: float | None = None
     maybe_applied: bool = True

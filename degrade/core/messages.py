@@ -33,6 +33,7 @@ class Messages:
     do_not_repeat: str = "Do not call {tool} again for this request."
 
     # Notes for the model.
+    numbered: str = "{tool} (call {number})"
     note_failed: str = "An earlier attempt at this reply failed ({reason}). The user has not seen it."
     note_tool_failed: str = "{tool} failed earlier in this turn ({reason})."
     note_undone: str = "{tool} was carried out and then undone, so its result is void. Call it again if needed."
@@ -92,6 +93,7 @@ CHINESE: Messages = Messages(
     rejected="{tool} 拒绝了这个请求（{reason}）。",
     disabled="这一步不能使用 {tool}，请不借助它作答。",
     do_not_repeat="不要为这个请求再次调用 {tool}。",
+    numbered="{tool}（第 {number} 次调用）",
     note_failed="上一次生成回复失败了（{reason}），用户没有看到它。",
     note_tool_failed="{tool} 在本轮中曾经失败（{reason}）。",
     note_undone="{tool} 执行后已被撤销，其结果作废。如有需要可再次调用。",

@@ -9,7 +9,7 @@ import attrs
 
 from degrade.core.classify import classify, reason
 from degrade.core.errors import Conclusive, ToolsDisabled
-from degrade.core.failure import Failure, Kind
+from degrade.core.failure import Failure, Kind, type_only
 from degrade.core.values import is_pydantic
 from degrade.core.world import runtime
 
@@ -36,7 +36,7 @@ class Outcome(Generic[T_co]):
     tool: str
     source: Source
     value: T_co | None = None
-    error: BaseException | None = attrs.field(default=None, repr=lambda error: type(error).__name__)
+    error: BaseException | None = attrs.field(default=None, repr=type_only)
     """What a plain call would have raised."""
     attempts: int = 0
     """How many times the body ran."""

@@ -333,12 +333,19 @@ class Ladder:
         return [given for given in self.standing() if answered and given.attempt is self.attempt]
 
     def standing(self) -> list[Given]:
-        if not self.entries:
-            return list(self.given)
-        from degrade.turns.rollback import undone_requests
+        """The results that are still true: not undone, and not since read again."""
+        undone: set[str] = set()
+        if self.entries:
+            from degrade.turns.rollback import undone_requests
 
-        undone = undone_requests(self.entries)
-        return [g for g in list(self.given) if not any(w.claim.record.request_id in undone for w in g.call.writes)]
+            undone = undone_requests(self.entries)
+        latest: dict[object, Given] = {}
+        for given in list(self.given):
+            call = given.call
+            if not any(write.claim.record.request_id in undone for write in call.writes):
+                same = given.outcome.ok and (call.writes[0].claim.record.id if call.tool.claims else call.cache_key)
+                latest[(call.tool, call.offered, same) if same else given] = given
+        return list(latest.values())
 
     def effects(self) -> tuple[Effect, ...]:
         if self.journal is None or not (self.entries or self.journal.earlier):

@@ -62,8 +62,7 @@ def _notes(ladder: Ladder, no_tools: bool) -> Iterator[str]:
         if outcome.error is not None and not isinstance(outcome.error, Conclusive | ToolsDisabled):
             why = quoted(reason(classify(outcome.error)), REASON_LENGTH)
             yield messages.note_tool_failed.format(tool=name, reason=why)
-    for effect in ladder.effects():
-        yield getattr(messages, _NOTES[effect.state]).format(tool=effect.tool)
+    yield from _effects(ladder)
     yield from _results(ladder, [given for given in ladder.standing() if _is_shown(given, no_tools)])
     if no_tools:
         yield messages.note_no_tools
@@ -71,6 +70,18 @@ def _notes(ladder: Ladder, no_tools: bool) -> Iterator[str]:
         down = {tool.name for tool in list(GUARDED) if not tool.can_answer() and tool not in ladder.executors}
         if down := down if allowed is None else down & allowed:
             yield messages.note_unavailable.format(tools=", ".join(sorted(down)))
+
+
+def _effects(ladder: Ladder) -> Iterator[str]:
+    """Arguments stay out of notes, so one tool's writes that ended differently are told apart by their order."""
+    messages = ladder.world.settings.messages
+    by_tool: dict[str, dict[str, EffectState]] = {}
+    for effect in ladder.effects():
+        by_tool.setdefault(effect.tool, {})[effect.id] = effect.state
+    for tool, states in by_tool.items():
+        for number, state in enumerate(states.values(), 1):
+            name = messages.numbered.format(tool=tool, number=number) if len(set(states.values())) > 1 else tool
+            yield getattr(messages, _NOTES[state]).format(tool=name)
 
 
 def _is_shown(given: Given, no_tools: bool) -> bool:

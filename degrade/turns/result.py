@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import attrs
 
 from degrade.core.errors import TurnFailed
-from degrade.core.failure import Failure
+from degrade.core.failure import Failure, type_only
 from degrade.pipeline.outcome import render
 
 T_co = TypeVar("T_co", covariant=True)
@@ -81,7 +81,7 @@ class TurnResult(Generic[T_co]):
     """None when there is no answer."""
     notices: tuple[str, ...]
     """Sentences that the user is owed. `text` includes them."""
-    error: BaseException | None = attrs.field(repr=lambda error: type(error).__name__)
+    error: BaseException | None = attrs.field(repr=type_only)
     """The last failure of an executor, unless the primary one answered."""
     attempt_count: int
     reported_failures: tuple[Failure, ...]
