@@ -1,6 +1,6 @@
 """A write that is on disk before it starts and after it ends, by degrade and by DBOS, both on SQLite.
 
-Both commit with `synchronous=FULL`, which is read back from DBOS's own connection. DBOS leaves SQLite's rollback
+Both commit with `synchronous=FULL`, which is read back from each one's connection. DBOS leaves SQLite's rollback
 journal on, and is faster with the write-ahead log that degrade uses, so it is timed both ways. Its workflow calls the
 tool directly: a step, which its users would add, costs a further commit.
 """
@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import degrade
-from benchmarks.peers import OURS
-from benchmarks.timing import Driver, driver, expect, scratch_ledger
+from benchmarks.timing import OURS, Driver, driver, expect, scratch_ledger
+from degrade.core.world import runtime
+from degrade.ledger.opening import ledger_of
 
 FULL = 2
 JOURNALS = {"DBOS": "delete", "DBOS with WAL": "wal"}
@@ -68,6 +69,8 @@ def measure(mode: str, replay: bool, rounds: int) -> dict[str, float]:
             tools = {peer: theirs, OURS: degrade.idempotent(key="order_id")(bare)}
             for name, tool in tools.items():
                 _check(run, name, tool)
+            ours = ledger_of(runtime.world).run(lambda execute: execute("PRAGMA synchronous", ()).fetchone()[0])
+            expect(ours, FULL, "degrade's durability")
             keys = itertools.repeat("first") if replay else map(str, itertools.count())
             calls = {name: lambda tool=tool, keys=keys: tool(next(keys), 100) for name, tool in tools.items()}
             # Ten to a batch, so that the best batch is not one lucky fsync.

@@ -19,8 +19,8 @@ from unittest import mock
 import attrs
 
 from benchmarks import durable, peers, timing
-from benchmarks.peers import ATTEMPTS, OURS, THRESHOLD, Job, Tool
-from benchmarks.timing import Driver, duration, expect
+from benchmarks.peers import ATTEMPTS, THRESHOLD, Job, Tool
+from benchmarks.timing import OURS, Driver, duration, expect
 
 OK, BACKUP = {"ok": True}, {"backup": True}
 THREADS, CALLS_EACH, THROUGHPUT_FLOOR = 32, 20, 0.95

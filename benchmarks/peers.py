@@ -30,9 +30,9 @@ import stamina
 import tenacity
 
 import degrade
+from benchmarks.timing import OURS
 
 ATTEMPTS, THRESHOLD, COOLDOWN = 3, 5, 3600
-OURS = "degrade"
 
 Tool = Callable[..., Any]
 

@@ -19,9 +19,10 @@ from typing import Any
 
 import degrade
 
+OURS = "degrade"
 MODES = ("sync", "async")
 BATCH_NS = 1_000_000
-ROUNDS = 150
+ROUNDS = 100
 
 Call = Callable[[], Any]
 
