@@ -1,0 +1,67 @@
+"""What the frameworks' hooks share: which tools are on, and what a model is told of a call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from degrade.core.errors import WiringError
+from degrade.core.frames import CURRENT
+from degrade.core.world import runtime
+from degrade.pipeline.offers import OFFERS, locate, run
+from degrade.pipeline.outcome import Outcome, Source
+from degrade.pipeline.tool import Tool, tool_under
+
+if TYPE_CHECKING:
+    from degrade.turns.attempt import Attempt
+
+
+def running_attempt(caller: str) -> Attempt:
+    attempt: Attempt | None = CURRENT.get().turn
+    if attempt is None:
+        raise WiringError(f"{caller} was called outside a turn. Call it in a function that has @turn.")
+    return attempt
+
+
+def banner(outcome: Outcome[Any]) -> str | None:
+    """The notice as `Outcome.text` words it, for a result that has to stay in the framework's own form."""
+    return outcome.notice and runtime.world.settings.messages.notice.format(notice=outcome.notice)
+
+
+class HookedTool:
+    """A framework's tool, by the name that the model sees and, if it has one, the function behind it."""
+
+    def __init__(self, name: str, fn: object = None) -> None:
+        self._tool: Tool | None = getattr(fn, OFFERS, None) or tool_under(fn)
+        self.speaks_for_itself: bool = hasattr(fn, OFFERS)
+        # The turn knows a decorated function by its own name, whatever the framework shows the model.
+        self.name: str = name if self._tool is None else self._tool.name
+
+    def is_usable(self) -> bool:
+        attempt = CURRENT.get().turn
+        return (attempt is None or attempt.allows(self.name)) and (self._tool is None or self._tool.can_answer())
+
+    def call(self, handler: Callable[[], Any]) -> Outcome[Any]:
+        """Run the framework's own call of the tool, unless the turn forbids it. Only control flow is raised."""
+        if self.speaks_for_itself:
+            return Outcome(self.name, Source.DIRECT, handler())
+        return run(_pipeline(self.name, _call), (handler,), {}, offered=True)  # type: ignore[no-any-return]
+
+    async def acall(self, handler: Callable[[], Awaitable[Any]]) -> Outcome[Any]:
+        if self.speaks_for_itself:
+            return Outcome(self.name, Source.DIRECT, await handler())
+        return await run(_pipeline(self.name, _acall), (handler,), {}, offered=True)  # type: ignore[no-any-return]
+
+
+def _call(handler: Callable[[], Any]) -> Any:
+    return handler()
+
+
+async def _acall(handler: Callable[[], Awaitable[Any]]) -> Any:
+    return await handler()
+
+
+@functools.lru_cache(maxsize=1024)
+def _pipeline(name: str, body: Callable[..., Any]) -> Tool:
+    return locate(body, name=name)[0]

@@ -1,0 +1,85 @@
+"""An MCP server whose results carry their notices, and whose tools carry their hints."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mcp import MCPError
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.mcpserver.tools import Tool as McpTool
+from mcp.types import CallToolResult, Icon, TextContent, ToolAnnotations
+
+from degrade.integrations.agent_runs import banner
+from degrade.pipeline.offers import OFFERS, offerable, run
+from degrade.pipeline.outcome import Outcome
+from degrade.pipeline.tool import tool_under
+
+__all__ = ["DegradeServer", "hints"]
+
+T = TypeVar("T")
+
+
+def hints(fn: Callable[..., Any]) -> ToolAnnotations | None:
+    """What a function's decorators say of it. None without any, since such a function may well write."""
+    layers, tool = [], tool_under(fn)
+    while tool is not None:
+        layers.append(tool)
+        tool = tool.inner
+    if not layers or not layers[0].is_write:
+        return ToolAnnotations(read_only_hint=True) if layers else None
+    keys = [layer.idempotent for layer in layers if layer.idempotent is not None]
+    undoable = any(key.undo is not None for key in keys)
+    return ToolAnnotations(
+        read_only_hint=False,
+        idempotent_hint=any(key.ttl is None and key.within is None for key in keys),
+        destructive_hint=any(layer.irreversible is not None for layer in layers) or not undoable,
+    )
+
+
+class DegradeServer(MCPServer[T]):
+    """An `MCPServer` in all but how it adds tools. Annotations that you give win over those from decorators."""
+
+    def add_tool(
+        self,
+        fn: Callable[..., Any],
+        name: str | None = None,
+        title: str | None = None,
+        description: str | None = None,
+        annotations: ToolAnnotations | None = None,
+        icons: list[Icon] | None = None,
+        meta: dict[str, Any] | None = None,
+        structured_output: bool | None = None,
+    ) -> None:
+        if (derived := hints(fn)) is not None:
+            annotations = derived.model_copy(update=annotations.model_dump(exclude_none=True) if annotations else {})
+            if not hasattr(fn, OFFERS):
+                described = McpTool.from_function(fn, name=name, structured_output=structured_output)
+                fn = _served(fn, described.fn_metadata.convert_result)
+        super().add_tool(fn, name, title, description, annotations, icons, meta, structured_output)
+
+
+def _served(fn: Callable[..., Any], convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    tool, first = offerable(fn)
+
+    def serve(*args: Any, **kwargs: Any) -> Any:
+        return _result(run(tool, first + args, kwargs, offered=True), convert)
+
+    async def aserve(*args: Any, **kwargs: Any) -> Any:
+        return _result(await run(tool, first + args, kwargs, offered=True), convert)
+
+    return functools.wraps(fn)(aserve if tool.is_async else serve)
+
+
+def _result(outcome: Outcome[Any], convert: Callable[[Any], Any]) -> Any:
+    notice = banner(outcome)
+    if outcome.error is not None:
+        if notice is None and isinstance(outcome.error, ToolError | MCPError):  # written for the client
+            raise outcome.error
+        return CallToolResult(content=[TextContent(type="text", text=outcome.text)], is_error=True)
+    if notice is None or not isinstance(result := convert(outcome.value), CallToolResult):
+        return outcome.value
+    # Last, as many clients parse the first block as the result.
+    return result.model_copy(update={"content": [*result.content, TextContent(type="text", text=notice)]})
