@@ -73,8 +73,8 @@ def measure(mode: str, replay: bool, rounds: int) -> dict[str, float]:
             expect(ours, FULL, "degrade's durability")
             keys = itertools.repeat("first") if replay else map(str, itertools.count())
             calls = {name: lambda tool=tool, keys=keys: tool(next(keys), 100) for name, tool in tools.items()}
-            # Ten to a batch, so that the best batch is not one lucky fsync.
-            found = run.overheads(calls, lambda bare=bare, keys=keys: bare(next(keys), 100), max(3, rounds // 6), 10)
+            # DBOS gets batches of one call. Longer ones would rarely escape other load, which would flatter us.
+            found = run.overheads(calls, lambda bare=bare, keys=keys: bare(next(keys), 100), max(30, rounds))
         times |= {name: min(ns, times.get(name, ns)) for name, ns in found.items()}
     return times
 
