@@ -60,8 +60,8 @@ class Frame:
     write: Any = None
     """The nearest enclosing write."""
     request_id: str | None = None
-    tried: list[Any] | None = None
-    """On an alternative's frame: the calls that have failed on the way here."""
+    tried: dict[Any, Any] | None = None
+    """On an alternative's frame: the tools that have failed on the way here, each with its call if it has one."""
     deadline: float | None = None
     ended = False
     """Set on a frame with a deadline, which then no longer binds tasks that the body left running."""
@@ -72,6 +72,8 @@ class Frame:
     context: Context | None = None
     """For a generator that is stepped on worker threads: its context variables between steps."""
     beneath: Beneath | None = None
+    shown: dict[str, str] | None = None
+    """Around a framework's tool call, whose guardrails may change a result: by tool, what the model has read."""
 
     def lineage(self) -> Iterator[Frame]:
         """This frame and those around it, but for the root, which all calls share."""

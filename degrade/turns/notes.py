@@ -89,12 +89,20 @@ def _is_shown(given: Given, no_tools: bool) -> bool:
     return given.call.offered and given.outcome.ok and (no_tools or bool(given.call.writes))
 
 
+def _as_read(given: Given) -> str | None:
+    """A note must not bring back what a guardrail kept from the model."""
+    screens = [frame.shown for frame in given.call.parent.lineage() if frame.shown is not None]
+    return screens[-1].get(given.outcome.tool) if screens else given.outcome.text
+
+
 def _results(ladder: Ladder, shown: list[Given]) -> list[str]:
     messages, now = ladder.world.settings.messages, ladder.world.clock.time()
     divisor = SHRUNK if ladder.shrink_context else 1
     room, notes, seen = RESULTS_LENGTH // divisor, [], set()
     for given in reversed(shown):  # the newest get the room
-        data = quoted(given.outcome.text, RESULT_LENGTH // divisor)
+        if (text := _as_read(given)) is None:
+            continue
+        data = quoted(text, RESULT_LENGTH // divisor)
         if (given.outcome.tool, data) in seen:
             continue
         if (room := room - len(data)) < 0:
