@@ -37,7 +37,7 @@ def mypy_output(folder, *arguments, plugin=True):
     config = folder / "mypy.ini"
     config.write_text(_CONFIG + "plugins = degrade.mypy\n" * plugin)
     done = run(folder, "mypy", "--config-file", config, "--raise-exceptions", *arguments)
-    assert done.returncode in (0, 1) and not done.stderr, done.stdout + done.stderr
+    assert done.returncode in (0, 1) and not done.stderr, (done.returncode, done.stdout, done.stderr)
     return done.stdout
 
 
