@@ -71,7 +71,9 @@ def play(mode, way_out, names, faults, keys, inline=False):
             runtime.world.update(listeners=())
         for key in keys:
             before = effects[key]
-            outcome = mode.outcome(mode.fn(lambda key=key: (yield Call(tool, key)))) if inline else mode.outcome(tool, key)
+            outcome = (
+                mode.outcome(mode.fn(lambda key=key: (yield Call(tool, key)))) if inline else mode.outcome(tool, key)
+            )
             fresh = outcome.value in ("primary", "bad") and (effects[key] > before or way_out)
             assert not outcome.ok or fresh or outcome.notice, "a degraded answer is not marked"
             assert inline or not outcome.ok or (outcome.source == "direct") is (outcome.notice is None)

@@ -118,8 +118,7 @@ class Breaker(Forkable, pybreaker.CircuitBreakerListener):
     def _admit(self, now: float) -> Ticket | Refusal:
         if self.state == pybreaker.STATE_OPEN:
             if self.refusing():
-                wait = self.probes_at - now
-                return Refusal("is open", wait if 0 < wait < math.inf else None)
+                return self.open_refusal()
             self._machine.half_open()
         if now < self.held_until:
             return Refusal("is waiting out the service's retry_after", self.held_until - now, held=True)
@@ -138,6 +137,10 @@ class Breaker(Forkable, pybreaker.CircuitBreakerListener):
         if self.limits.max_concurrency is not None:
             self.in_flight += 1
         return ticket
+
+    def open_refusal(self) -> Refusal:
+        wait = self.probes_at - self.now()
+        return Refusal("is open", wait if 0 < wait < math.inf else None)
 
     def refusing(self) -> bool:
         """Whether a call now would be turned away for more than a moment."""

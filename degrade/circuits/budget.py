@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from degrade.circuits.window import Window
-from degrade.core.world import runtime
 
 WINDOW = 60.0
 FAILURE_RATE = 0.6
@@ -21,11 +20,6 @@ class RetryBudget:
         self.undated: int = 0
         self.tokens: float = BURST
 
-    def succeeded(self) -> None:
-        self.undated += 1
-        if self.undated >= BATCH:
-            self.date(runtime.world.clock.monotonic())
-
     def date(self, now: float) -> None:
         window = self.window
         if now >= window.until:
@@ -35,7 +29,8 @@ class RetryBudget:
         self.undated = 0
 
     def failed(self, now: float, first_attempt: bool) -> None:
-        self.date(now)
+        if self.undated or now >= self.window.until:
+            self.date(now)
         self.window.failed += 1
         if first_attempt:
             self.tokens += RETRY_SHARE

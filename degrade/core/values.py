@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import enum
+import io
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from hashlib import blake2b
 from typing import Any
 
 import attrs
@@ -15,6 +18,7 @@ MAX_DEPTH = 100
 
 PLAIN = frozenset({str, int, bytes, type(None)})
 """Immutable types whose values equal no value of another type in this set, so each is its own shape."""
+_STR = frozenset({str})
 _SPELLED = frozenset({"bool", "float", "complex", "Decimal", "Fraction", "UUID", "PurePath", "range"})
 _TEMPORAL = frozenset({"date", "time", "timedelta"})
 
@@ -35,14 +39,18 @@ def shape(value: Any, opaque: Callable[[Any, int], Hashable], depth: int = 0) ->
     if depth > MAX_DEPTH:
         raise TooDeep
     name, depth = cls.__qualname__, depth + 1
+    if cls is float or cls is bool:
+        return name, repr(value)
+    if cls is dict and _STR.issuperset(map(type, value)):  # most data is like this
+        return name, *[
+            (key, item if type(item) in PLAIN else shape(item, opaque, depth)) for key, item in sorted(value.items())
+        ]
+    if isinstance(value, (list, tuple)):
+        return name, *[item if type(item) in PLAIN else shape(item, opaque, depth) for item in value]
     if isinstance(value, enum.Enum):
         return name, shape(value.value, opaque, depth)
-    if isinstance(value, list | tuple):
-        return name, *[item if type(item) in PLAIN else shape(item, opaque, depth) for item in value]
-    if isinstance(value, set | frozenset):
+    if isinstance(value, (set, frozenset)):
         return name, *sorted([shape(item, opaque, depth) for item in value], key=ascii)
-    if isinstance(value, float | bool):
-        return name, repr(value)
     if (fields := _fields(value)) is not None:
         pairs = [(shape(key, opaque, depth), shape(item, opaque, depth)) for key, item in fields]
         return name, *sorted(pairs, key=lambda pair: ascii(pair[0]))
@@ -72,6 +80,11 @@ def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return [(name, getattr(value, name, None)) for name in names]
 
 
+def asks_for_input(value: Any) -> bool:
+    """MCP pauses a tool by a returned value: it is no result, and the client will call again with the input."""
+    return type(value).__name__ == "InputRequiredResult" and type(value).__module__.startswith("mcp")
+
+
 def is_pydantic(cls: Any) -> bool:
     return isinstance(cls, type) and hasattr(cls, "model_validate")
 
@@ -89,29 +102,38 @@ def by_state(value: Any, depth: int) -> Hashable:
     return name, shape(parts, by_state, depth)
 
 
+def identical(a: Any, b: Any) -> bool:
+    """Whether two values are equal in content and in type, all the way down."""
+    with contextlib.suppress(Exception):  # equal pickles prove it at a tenth of the cost, and unequal ones nothing
+        if _flat_pickle(a) == _flat_pickle(b):
+            return True
+    return shape(a, by_state) == shape(b, by_state)
+
+
+def _flat_pickle(value: Any) -> bytes:
+    pickler = pickle.Pickler(file := io.BytesIO(), 5)
+    pickler.fast = True  # no memo, so that it does not matter which equal parts are the same object
+    pickler.dump(value)
+    return file.getvalue()
+
+
 def digest(value: Any) -> str:
     """A hash that is the same in every process and release. Ledger ids are made of it."""
-    from hashlib import blake2b
-
     return blake2b(ascii(shape(value, by_state)).encode(), digest_size=16).hexdigest()
 
 
-class Snapshot:
-    """A value as it was, from which any number of copies can be made. It never leaves this process."""
+def snapshot(value: Any) -> Any:
+    """A value as it is now, from which `restore` makes any number of copies. It never leaves this process."""
+    if type(value) is str:
+        return value
+    try:
+        return pickle.dumps(value, 5)
+    except Exception:  # an instance of a local class, say: slower to copy, but possible
+        return [copy.deepcopy(value)]
 
-    __slots__ = ("held", "restore")
 
-    def __init__(self, value: Any) -> None:
-        self.restore: Callable[[Any], Any]
-        try:
-            self.held: Any = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-            self.restore = pickle.loads
-        except Exception:  # an instance of a local class, say: slower to copy, but possible
-            self.held = copy.deepcopy(value)
-            self.restore = copy.deepcopy
-
-    def copy(self) -> Any:
-        return self.restore(self.held)
+def restore(held: Any) -> Any:
+    return pickle.loads(held) if type(held) is bytes else copy.deepcopy(held[0]) if type(held) is list else held
 
 
 def copy_containers(value: Any, depth: int = 0) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from degrade.core.values import PLAIN, by_state, is_pydantic, shape
+from degrade.core.values import PLAIN, TooDeep, identical, is_pydantic
 
 MAX_BYTES = 16 * 2**20
 
@@ -41,7 +41,6 @@ def encode(value: Any, hint: Any) -> bytes:
         payload = _encode(value)
         if len(payload) > MAX_BYTES:
             raise Unstorable(f"it is larger than {MAX_BYTES >> 20} MB")
-        expected = shape(value, by_state)
     except Unstorable:
         raise
     except Exception as error:
@@ -49,9 +48,9 @@ def encode(value: Any, hint: Any) -> bytes:
     for name in ["any"] if cls in PLAIN else ["", "any", f"{cls.__module__}:{cls.__qualname__}"]:
         stored = _encode((name, msgspec.Raw(payload)))
         try:
-            if shape(decode(stored, hint), by_state) == expected:
+            if cls in PLAIN or identical(decode(stored, hint), value):
                 return stored
-        except Unstorable:
+        except (Unstorable, TooDeep):
             continue
     raise Unstorable(f"a {cls.__qualname__} would not come back the same; give it a precise type annotation")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from logging import WARNING
@@ -11,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from degrade.core.classify import chain, classify, matches
 from degrade.core.errors import AttemptTimeout, CircuitOpen, Conclusive, ResultRefused, WiringError
 from degrade.core.events import Observer, Step, Stop
-from degrade.core.failure import Failure, Health, Kind, Trait
-from degrade.core.frames import Frame
+from degrade.core.failure import Failure, Kind, Trait
+from degrade.core.frames import Beneath, Frame
 from degrade.core.policies import FailsIf, Retry
 from degrade.core.threads import Result
 from degrade.core.values import holds_iterator
@@ -22,13 +23,16 @@ from degrade.pipeline.streams import End, Opened, opener
 from degrade.pipeline.tool import Live, Tool
 
 if TYPE_CHECKING:
-    from degrade.circuits.breaker import Ticket
+    from degrade.circuits.breaker import Refusal, Ticket
     from degrade.core.world import World
 
 MAX_HINT_SECONDS = 30.0
 """With no deadline, the longest `retry_after` that a call sits out."""
 MAX_STRAGGLERS = 256
 """With this many of a tool's bodies hanging past their limit, it is not called until one ends."""
+
+# Looking a member up on its enum costs more than a function call.
+_CONTROL, _REJECTED, _TRANSIENT, _FINAL = Kind.CONTROL, Kind.REJECTED, Kind.TRANSIENT, Trait.FINAL
 
 
 def backoff(policy: Retry, failures: int) -> float:
@@ -68,7 +72,8 @@ class Attempts:
     failure: Failure | None = None
     """The tool's own last failure."""
     value: Any = None
-    frame: Frame | None = None
+    beneath: Beneath | None = None
+    """What the calls inside the last attempt left."""
     deadline: float | None = None
     """For all attempts together."""
     stop: Stop | None = None
@@ -95,13 +100,13 @@ class Attempts:
 
     async def attempt(self) -> Failure | None:
         """Run the body once, if it is let in. None means that `value` is set."""
-        ticket = await self._admit()
-        if isinstance(ticket, BaseException):
-            self.refused = True
-            failure = self.note(classify(ticket, tool=self.tool.name, health=self.health()))
-            self.failure = self.failure or failure
-            return self.failure
-        frame, started = self.parent.child(), self.world.clock.monotonic()
+        live, ticket = self.live, None
+        if live.breaker is not None or self.deadline is not None or live.stragglers:
+            admitted = await self._admit()
+            if isinstance(admitted, BaseException):
+                return self.turn_away(admitted)
+            ticket = admitted
+        frame, started = self.parent.child(), 0.0
         frame.call = self
         try:
             body = self.enter(frame)
@@ -110,7 +115,8 @@ class Attempts:
             raise
         if self.observers is not None:
             self.emit(Step.ATTEMPT_STARTED, attempt=self.attempts + 1, source=self.stage)
-        result = await self.port.run(frame, body, self.args, self.kwargs, self.limit(started), self.apart)
+            started = self.world.clock.monotonic()
+        result = await self.port.run(frame, body, self.args, self.kwargs, self.limit(), self.apart)
         return self.judge(frame, ticket, result, started)
 
     async def _admit(self) -> Ticket | BaseException | None:
@@ -126,10 +132,26 @@ class Attempts:
             if not hasattr(answer, "why"):
                 return answer  # type: ignore[no-any-return]
             if not (answer.held and self.fits(answer.retry_after, waited + answer.retry_after)):
-                message = f"{self.tool.name} was not called: the circuit {live.breaker.limits.name} {answer.why}."
-                return CircuitOpen(message, answer.retry_after)
+                return self.circuit_open(answer)
             waited += answer.retry_after
             await self.port.sleep(answer.retry_after)
+
+    def circuit_open(self, refusal: Refusal) -> CircuitOpen:
+        assert self.tool.circuit is not None
+        message = f"{self.tool.name} was not called: the circuit {self.tool.circuit.name} {refusal.why}."
+        return CircuitOpen(message, refusal.retry_after)
+
+    def turn_away(self, error: BaseException) -> Failure:
+        """An attempt was not let in. If an earlier one has failed, that is still the call's failure."""
+        self.refused = True
+        failure = self.note(self.classify(error))
+        self.failure = self.failure or failure
+        return self.failure
+
+    def classify(self, error: BaseException) -> Failure:
+        if self.live.breaker is None:
+            return classify(error, tool=self.tool.name)
+        return classify(error, tool=self.tool.name, health=self.live.breaker.status())
 
     def enter(self, frame: Frame) -> Callable[..., Any]:
         """Set up an attempt's frame, and return its body."""
@@ -138,40 +160,38 @@ class Attempts:
             body = interceptor.wrap_body(self, body)
         return opener(body, self.tool.is_async) if self.tool.is_generator else body
 
-    def limit(self, now: float) -> float | None:
+    def limit(self) -> float | None:
         seconds = self.tool.timeout.seconds if self.tool.timeout else None
         if self.deadline is None:
             return seconds
-        return max(0.0, min(self.deadline - now, seconds or self.deadline))
+        return max(0.0, min(self.deadline - self.world.clock.monotonic(), seconds or math.inf))
 
     def judge(self, frame: Frame, ticket: Ticket | None, result: Result, started: float = 0.0) -> Failure | None:
         """Account for an attempt that has run, here or on the inline path. Control flow is raised."""
         self.attempts += 1
-        self.frame = frame
+        self.beneath = frame.beneath
         value, error = result
-        failure = None
         try:
-            if error is None:
+            if error is None and (self.tool.fails_if is not None or type(value) is CoroutineType):
                 error = refusal_of(self.tool.fails_if, self.tool.name, value)
-            if error is not None:
-                failure = classify(error, tool=self.tool.name, health=self.health())
         except BaseException:
             self._tell_circuit(frame, ticket, None, ran=False)
             raise
+        failure = None if error is None else self.classify(error)
         if ticket is not None or frame.straggler is not None:
             self._tell_circuit(frame, ticket, failure)
         if self.observers is not None:
             duration = self.world.clock.monotonic() - started
             self.emit(Step.ATTEMPT_ENDED, failure, attempt=self.attempts, duration=duration, source=self.stage)
         if failure is None:
-            self.live.budget.succeeded()
+            self.live.succeeded(None, None, value)
             self.value = value
             return None
         frame.failed = True
         failure = self.assess(frame, failure)
-        if failure.kind is Kind.CONTROL:
+        if failure.kind is _CONTROL:
             raise failure.error
-        if self.policy is not None and failure.kind is not Kind.REJECTED:
+        if self.policy is not None and failure.kind is not _REJECTED:
             self.live.budget.failed(self.world.clock.monotonic(), self.attempts == 1)
         self.failure = self.note(failure)
         return failure
@@ -197,7 +217,7 @@ class Attempts:
 
     def assess(self, frame: Frame, failure: Failure) -> Failure:
         """Learn from a failed attempt, or alternative, what may still be done."""
-        if failure.trait is Trait.FINAL or frame.beneath is not None:
+        if failure.trait is _FINAL or frame.beneath is not None:
             if any(isinstance(link, Conclusive) for link in chain(failure.error)):
                 self.conclusive = failure.error
             if (beneath := frame.beneath) is not None:
@@ -219,7 +239,7 @@ class Attempts:
         """Go on from an attempt until one succeeds or no more may be made."""
         while failure is not None:
             wait = self.next_wait(failure)
-            if isinstance(wait, Stop):
+            if type(wait) is Stop:
                 self.stop = wait
                 if self.observers is not None:
                     self.emit(Step.RETRY_STOPPED, failure, attempt=self.attempts, stop=wait)
@@ -227,7 +247,7 @@ class Attempts:
                     for beneath in self.parent.reports():
                         beneath.retried.append(failure.error)
                 break
-            await self.wait(failure, wait)
+            await self.wait(failure, wait)  # type: ignore[arg-type]
             failure = await self.attempt()
         return failure
 
@@ -245,19 +265,20 @@ class Attempts:
         assert self.policy is not None
         hint = failure.retry_after or 0.0
         wait = backoff(self.policy, self.attempts)
-        if (wait or hint or self.deadline or self.parent.parent) and not self.fits(max(wait, hint), hint):
+        wait = hint if hint > wait else wait
+        if (hint or self.deadline or self.parent.parent) and not self.fits(wait, hint):
             return Stop.DEADLINE
-        return max(wait, hint) if self.live.budget.allows_retry() else Stop.BUDGET
+        return wait if self.live.budget.allows_retry() else Stop.BUDGET
 
     def reason_to_stop(self, failure: Failure) -> Stop | None:
         policy = self.policy
         if self.refused:
             return Stop.DEADLINE if isinstance(self.failures[-1].error, AttemptTimeout) else Stop.CIRCUIT
-        if failure.trait is Trait.FINAL or self.conclusive or self.unsafe or not self.wants_retry(failure):
+        if failure.trait is _FINAL or self.conclusive or self.unsafe or not self.wants_retry(failure):
             return Stop.FATAL
         if policy is None or self.attempts >= policy.max_attempts:
             return Stop.EXHAUSTED
-        beneath = self.frame.beneath if self.frame else None
+        beneath = self.beneath
         if beneath is not None and (retried := {id(error) for error in tuple(beneath.retried)}):  # noqa: SIM102
             if any(id(link) in retried or id(link.__context__) in retried for link in chain(failure.error)):
                 return Stop.EXHAUSTED
@@ -267,10 +288,10 @@ class Attempts:
 
     def wants_retry(self, failure: Failure) -> bool:
         on = self.policy.on if self.policy else None
-        return failure.kind is Kind.TRANSIENT if on is None else matches(on, failure)
+        return failure.kind is _TRANSIENT if on is None else matches(on, failure)
 
     def spent_an_argument(self) -> bool:
-        if not self.attempts or not holds_iterator((*self.args, *self.kwargs.values())):
+        if not self.attempts or not holds_iterator([*self.args, *self.kwargs.values()]):
             return False
         try:  # `self`, or a framework's context, may be an iterator that the call does not use up
             named = self.tool.parameters.named(self.args, self.kwargs)
@@ -285,9 +306,6 @@ class Attempts:
             own = self.deadline - self.world.clock.monotonic()
             left = own if left is None else min(left, own)
         return hinted <= MAX_HINT_SECONDS if left is None else wait < left
-
-    def health(self) -> Health:
-        return Health.UNKNOWN if self.live.breaker is None else self.live.breaker.status()
 
     def emit(self, name: Step, failure: Failure | None = None, **fields: Any) -> None:
         if self.observers is None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import cachetools
 
 from degrade.core.clock import Clock
 from degrade.core.frames import Frame, user
+from degrade.core.signatures import Parameters
 from degrade.core.threads import Forkable
-from degrade.core.values import PLAIN, Snapshot, shape
+from degrade.core.values import PLAIN, asks_for_input, restore, shape, snapshot
 from degrade.core.world import log
 
 if TYPE_CHECKING:
@@ -46,45 +48,76 @@ def _by_identity(value: Any, depth: int) -> Hashable:
     return _Same(value), shape(state, lambda inner, _: _Same(inner), depth)
 
 
-def cache_key(tool: Tool, parent: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
-    """None if the call cannot be cached. Work it out before the body runs, which may change its arguments."""
+def key_maker(tool: Tool) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], Hashable | None]:
+    """Gives a call's key, or None if it cannot be cached. Ask before the body runs: it may change its arguments."""
     policy, parameters = tool.cache, tool.parameters
     assert policy is not None
-    try:
-        values = parameters.bind(*args, **kwargs)
-        if policy.shared:
-            owner = None
-        elif policy.scope is None:
-            owner = parent.owner()
-        elif (owner := user(tool.picker(policy.scope)(parameters.named(args, kwargs))) or parent.owner()) is None:
-            return None  # the tool has owners, and this call's is not known
-        if PLAIN.issuperset(map(type, values)) and not parameters.contexts:
+    bind, contexts, shared = parameters.bind, parameters.contexts, policy.shared
+    scope = None if policy.scope is None else tool.picker(policy.scope)
+
+    def cache_key(parent: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+        try:
+            values = bind(*args, **kwargs)
+            if scope is None:
+                owner = None if shared else parent.owner()
+            elif (owner := user(scope(parameters.named(args, kwargs))) or parent.owner()) is None:
+                return None  # the tool has owners, and this call's is not known
+            for value in values:
+                if type(value) not in PLAIN or contexts:
+                    return owner, *_shapes(parameters, values)
             return owner, values
-        return owner, *[
-            _Same(value) if name == parameters.receiver else shape(value, _by_identity)
-            for name, value in zip(parameters.names, values, strict=True)
-            if name not in parameters.contexts
-        ]
-    except Exception as error:
-        log.debug("%s: this call is not cached, as its key raised %s", tool.name, type(error).__name__)
-        return None
+        except Exception as error:
+            log.debug("%s: this call is not cached, as its key raised %s", tool.name, type(error).__name__)
+            return None
+
+    return cache_key
+
+
+def _shapes(parameters: Parameters, values: tuple[Any, ...]) -> list[Hashable]:
+    return [
+        _Same(value) if name == parameters.receiver else shape(value, _by_identity)
+        for name, value in zip(parameters.names, values, strict=True)
+        if name not in parameters.contexts
+    ]
+
+
+@attrs.define(eq=False)
+class _Entry:
+    kept: tuple[float, Any]
+    """When, and the snapshot: one field, so that no reader sees half of a change."""
+    moved_at: int
+
+
+_peek: Any = cachetools.Cache.__getitem__  # a plain dict's look-up, which changes nothing and needs no lock
 
 
 class LastGood(Forkable):
     def __init__(self, maxsize: int, clock: Clock) -> None:
         super().__init__()
         self._now = clock.time  # the monotonic clock stands still while a laptop sleeps
-        self._entries: cachetools.LRUCache[Hashable, tuple[float, Any]] = cachetools.LRUCache(maxsize)
+        self._entries: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(maxsize)
+        self._added = 0
         self._newest = float("-inf")
 
     def keep(self, key: Hashable, value: Any) -> None:
+        if type(value) is not dict and asks_for_input(value):
+            return None
         try:
-            held = value if type(value) in PLAIN else Snapshot(value)
+            held = snapshot(value)
         except Exception:  # the old value is no longer the last good one
             return self.drop(key)
         now = self._newest = self._now()
+        try:
+            entry = _peek(self._entries, key)
+        except KeyError:
+            entry = None
+        # Moving an entry up costs more than all the rest, and matters only as others come in: once is enough.
+        if entry is not None and entry.moved_at == self._added:
+            entry.kept = now, held
+            return None
         with self.lock:
-            self._entries[key] = now, held
+            self._added += entry is None
+            self._entries[key] = _Entry((now, held), self._added)
 
     def drop(self, key: Hashable) -> None:
         with self.lock:
@@ -93,10 +126,12 @@ class LastGood(Forkable):
     def find(self, key: Hashable, max_age: float) -> tuple[Any, float] | None:
         """A copy of the value, and its age."""
         with self.lock:
-            stored_at, held = self._entries.get(key) or (float("-inf"), None)
-        if (age := max(0.0, self._now() - stored_at)) > max_age or age == float("inf"):
+            entry = self._entries.get(key)
+        if entry is None:
             return None
-        return held.copy() if isinstance(held, Snapshot) else held, age
+        stored_at, held = entry.kept
+        age = max(0.0, self._now() - stored_at)
+        return None if age > max_age else (restore(held), age)
 
     def any(self, max_age: float) -> bool:
         return bool(self._entries) and self._now() - self._newest <= max_age

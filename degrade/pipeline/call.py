@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from degrade.core import errors
 from degrade.core.classify import chain, classify
 from degrade.core.events import Step
 from degrade.core.failure import Failure, Kind
+from degrade.core.frames import ROOT, Beneath, Frame
 from degrade.core.messages import for_user
+from degrade.core.threads import Result
 from degrade.core.world import log, new_id
 from degrade.pipeline import fallbacks
 from degrade.pipeline.attempts import Attempts
-from degrade.pipeline.outcome import Outcome, Source
+from degrade.pipeline.outcome import FRESH, Outcome, Source
+from degrade.pipeline.tool import Live
 
 if TYPE_CHECKING:
     from degrade.core.events import Observer
-    from degrade.pipeline.tool import Live
+
+Inline: TypeAlias = tuple[Live, Frame, Any, Hashable | None, Result]
+"""What the inline path hands over: the tool's state, and the frame, ticket, cache key and result of its one run."""
 
 _REMARKS = {
     errors.OutcomeUnknown: "unknown",
@@ -43,26 +48,26 @@ class Call(Attempts):
     cache_key: Hashable | None = None
     stored: bytes | str | None = None
     """For a tool that defers: its arguments as they were given, or why they cannot be stored."""
+    detour: tuple[Frame, Result] | None = None
+    """The first alternative's run, if the inline path has made it."""
     job: Any = None
     """The deferred job that this call is a try at."""
     writes: tuple[Any, ...] = ()
     """In a turn: this call if it is a write, and the writes made inside it."""
 
-    async def run(self) -> Call:
-        """Run the whole pipeline. Only control flow is raised."""
-        for interceptor in self.world.interceptors:
-            interceptor.before_call(self)
-        turn, started = self.parent.turn, 0.0
-        if self.world.observers or (turn is not None and turn.observers):
-            self.observers: tuple[Observer, ...] | None = turn.observers if turn else ()
-            self.id: str | None = new_id()[:16]
-            started = self.world.clock.monotonic()
-            self.emit(Step.CALL_STARTED)
-        return await self.conclude(self._start(), started)
-
-    async def conclude(self, work: Any, started: float = 0.0) -> Call:
+    async def run(self, inline: Inline | None = None) -> Call:
+        """Run the pipeline, or the rest of it after what has run `inline`. Only control flow is raised."""
+        started = 0.0 if inline else self._announce()
         try:
-            await work
+            if inline is None:
+                self._prepare()
+                await self.proceed()
+            else:
+                self.live, frame, ticket, self.cache_key, result = inline
+                if frame.tried is None:
+                    await self.recover(self.judge(frame, ticket, result))
+                else:
+                    await self._after_detour(frame, result)
         except BaseException as error:  # control flow, or a fault before the body: no fallback covers either
             self.error, self.source = error, Source.FAILED
             failure = classify(error, tool=self.tool.name)
@@ -73,11 +78,22 @@ class Call(Attempts):
                 log.error("%s", error)
             self.failure: Failure | None = self.note(failure)
             self.fail(error)
-        if self.parent.parent is not None or self.observers is not None:
+        if self.parent is not ROOT or self.observers is not None:
             self._finish(started, self.failure)
         return self
 
-    async def _start(self) -> None:
+    def _announce(self) -> float:
+        world, turn = self.world, self.parent.turn
+        for interceptor in world.interceptors:
+            interceptor.before_call(self)
+        if not world.observers and (turn is None or not turn.observers):
+            return 0.0
+        self.observers: tuple[Observer, ...] | None = turn.observers if turn else ()
+        self.id: str | None = new_id()[:16]
+        self.emit(Step.CALL_STARTED)
+        return world.clock.monotonic()
+
+    def _prepare(self) -> None:
         tool = self.tool
         self.live: Live = tool.prepare(self.world)
         if self.parent.busy and (refusal := self.refusal()) is not None:
@@ -86,7 +102,7 @@ class Call(Attempts):
             self.deadline: float | None = self.world.clock.monotonic() + tool.timeout.total
         if tool.cache is not None:
             self.cache_key = tool.cache_key(self.parent, self.args, self.kwargs)
-        if self.job is None and (tool.defer or tool.escalate):
+        if self.job is None and (tool.defer or (tool.escalate and self.live.resumed_in is None)):
             from degrade.pipeline import deferral
 
             if self.live.resumed_in != os.getpid():
@@ -94,12 +110,18 @@ class Call(Attempts):
                 deferral.resume(tool, self.world)
             if tool.defer is not None:
                 self.stored = deferral.store_arguments(self)
-        await self.proceed()
+
+    async def _after_detour(self, frame: Frame, result: Result) -> None:
+        assert self.live.breaker is not None
+        self.detour = frame, result
+        if self.tool.cache is not None:
+            self.cache_key = self.tool.cache_key(self.parent, self.args, self.kwargs)
+        await self.recover(self.turn_away(self.circuit_open(self.live.breaker.open_refusal())))
 
     def refusal(self) -> BaseException | None:
-        for earlier in self.parent.tried or ():  # a cycle of alternatives has come round
-            if earlier.tool is self.tool and earlier.has_arguments_of(self):
-                return earlier.failure.error  # type: ignore[no-any-return]
+        earlier = self.parent.tried.get(self.tool) if self.parent.tried else None
+        if earlier is not None and earlier.has_arguments_of(self):  # a cycle of alternatives has come round
+            return earlier.failure.error  # type: ignore[no-any-return]
         return None if self.parent.turn is None else self.parent.turn.refusal(self)
 
     def has_arguments_of(self, other: Call) -> bool:
@@ -121,8 +143,8 @@ class Call(Attempts):
                 assert self.live.cache is not None
                 self.live.cache.drop(self.cache_key)
             await self.fall_back(failure)
-        elif self.frame is not None and self.frame.beneath is not None and self.frame.beneath.degraded:
-            self.inherit(self.frame)
+        elif self.beneath is not None and self.beneath.degraded:
+            self.inherit(self.beneath)
         elif self.cache_key is not None:
             assert self.live.cache is not None
             self.live.cache.keep(self.cache_key, self.value)
@@ -135,9 +157,9 @@ class Call(Attempts):
         else:
             await fallbacks.descend(self, failure)
 
-    def inherit(self, frame: Any) -> None:
+    def inherit(self, beneath: Beneath | None) -> None:
         """A result made from stale or stand-in data is not fresh: it keeps their notices, and is not cached."""
-        for inner in list(frame.beneath.degraded.values()) if frame.beneath else ():
+        for inner in list(beneath.degraded.values()) if beneath else ():
             if inner.error is None:
                 self.notices += tuple(notice for notice in inner.notices if notice not in self.notices)
                 self.remark = self.remark or inner.remark
@@ -158,8 +180,7 @@ class Call(Attempts):
         self.value: Any = None
         self.source = Source.FAILED
         links = list(chain(error))
-        beneath = self.frame.beneath if self.frame else None
-        for inner in list(beneath.degraded.values()) if beneath else ():
+        for inner in list(self.beneath.degraded.values()) if self.beneath else ():
             if any(inner.error is link for link in links):
                 self.notices += tuple(notice for notice in inner.notices if notice not in self.notices)
                 self.source, self.remark = inner.source, inner.remark
@@ -171,12 +192,11 @@ class Call(Attempts):
             self.remark = self.say(_REMARKS[type(error)])
 
     def _finish(self, started: float, failure: Failure | None) -> None:
-        fresh = self.source is Source.DIRECT or self.source is Source.REPLAY
         if self.observers is not None:
             duration = self.world.clock.monotonic() - started
-            failure = None if fresh else failure
-            self.emit(Step.CALL_ENDED, failure, attempt=self.attempts, duration=duration, source=self.source)
-        if self.notices or self.remark or self.source is Source.REPLAY:
+            cause = None if self.source in FRESH else failure
+            self.emit(Step.CALL_ENDED, cause, attempt=self.attempts, duration=duration, source=self.source)
+        if self.notices or self.remark or self.age is not None:
             for beneath in self.parent.reports():
                 earlier = beneath.degraded.get(self.tool.name)
                 if earlier is None or (earlier.age or 0.0) <= (self.age or 0.0):  # the oldest data counts
@@ -205,8 +225,8 @@ class Call(Attempts):
     def outcome(self) -> Outcome[Any]:
         sentences = (self.remark, *self.notices) if self.remark else self.notices
         attempts, failures = self.attempts, self.failures
-        if not self.tool.policies and self.frame is not None and self.frame.beneath is not None:
-            for inner in list(self.frame.beneath.degraded.values()):
+        if not self.tool.policies and self.beneath is not None:
+            for inner in list(self.beneath.degraded.values()):
                 if self._wraps(inner):
                     attempts, failures = inner.attempts, inner.failures
         return Outcome(

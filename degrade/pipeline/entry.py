@@ -1,26 +1,36 @@
-"""The functions that callers call. A read that succeeds at once never leaves them; all else joins the pipeline."""
+"""The functions that callers call.
+
+Most reads end with the first thing that they run: the body, or the first alternative while the circuit is open.
+That much happens here, inline. If it does not end the call, the call joins the pipeline with that result in hand.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Generator
+from logging import INFO
 from types import CoroutineType
 from typing import Any
 
-from degrade.core.frames import CURRENT, Frame
-from degrade.core.world import runtime
+from degrade.core.frames import CURRENT, ROOT, Frame
+from degrade.core.world import log, runtime
 from degrade.pipeline import limits, streams
 from degrade.pipeline.call import Call
-from degrade.pipeline.ports import AWAITING, BLOCKING, Port, drive
+from degrade.pipeline.ports import AWAITING, BLOCKING, drive
 from degrade.pipeline.tool import Live, Tool
 
 
 def new_call(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     port = AWAITING if tool.is_async else BLOCKING
-    if not tool.claims:
-        return Call(tool, args, kwargs, port, CURRENT.get())
+    return (_write_call() if tool.claims else Call)(tool, args, kwargs, port, CURRENT.get())
+
+
+@functools.cache
+def _write_call() -> type[Call]:
+    """Imported late: a program with no writes need not load the ledger."""
     from degrade.pipeline.write import WriteCall
 
-    return WriteCall(tool, args, kwargs, port, CURRENT.get())
+    return WriteCall
 
 
 def entry_for(tool: Tool) -> Callable[..., Any]:
@@ -37,50 +47,40 @@ def entry_for(tool: Tool) -> Callable[..., Any]:
 
     if tool.is_generator:
         return streams.aresumer(awhole) if tool.is_async else generate
-    if tool.claims or tool.defer or tool.escalate or tool.fails_if or (tool.timeout and tool.timeout.total):
+    if tool.claims or tool.defer or tool.fails_if or (tool.timeout and tool.timeout.total):
         return awhole if tool.is_async else whole
     return _inline_async(tool, awhole) if tool.is_async else _inline_sync(tool, whole)
 
 
-def _join(
-    tool: Tool,
-    live: Live,
-    args: Any,
-    kwargs: Any,
-    port: Port,
-    frame: Frame,
-    ticket: Any,
-    key: Any,
-    result: Any,
-) -> Any:
-    """Enter the pipeline with the first attempt already made."""
-    assert frame.parent is not None
-    call = Call(tool, args, kwargs, port, frame.parent)
-    call.live, call.cache_key = live, key
-
-    async def work() -> None:
-        await call.recover(call.judge(frame, ticket, result))
-
-    return call.conclude(work())
+def _detour(tool: Tool, live: Live, frame: Frame) -> Callable[..., Any] | None:
+    """The alternative to run in `frame` at once, if the circuit is open and nobody has to hear of this call."""
+    assert live.breaker is not None
+    if frame.parent is not ROOT or not live.breaker.refusing() or log.isEnabledFor(INFO):
+        return None
+    frame.busy, frame.tried = True, {tool: None}
+    return tool.first_alternative
 
 
 def _inline_sync(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
-    fn, seconds = tool.fn, tool.timeout.seconds if tool.timeout else None
+    body = tool.fn
+    limit = tool.timeout.seconds if tool.timeout else None
     get, put, reset = CURRENT.get, CURRENT.set, CURRENT.reset
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        live, parent, ticket = tool.live, get(), None
-        breaker = live.breaker
-        if (
-            live.world is not runtime.unwatched
-            or parent.busy
-            or live.stragglers
-            or (breaker is not None and (ticket := breaker.free_pass) is None)
-        ):
-            return whole(*args, **kwargs)
-        key = None if live.cache is None else tool.cache_key(parent, args, kwargs)
+        live = tool.live
         frame = Frame()
-        frame.parent = parent
+        parent = frame.parent = get()
+        if live.world is not runtime.unwatched or parent.busy or live.stragglers:
+            return whole(*args, **kwargs)
+        fn: Any = body
+        seconds = limit
+        ticket = key = None
+        if live.breaker is not None and (ticket := live.breaker.free_pass) is None:
+            if (fn := _detour(tool, live, frame)) is None:
+                return whole(*args, **kwargs)
+            seconds = None
+        elif live.cache is not None:
+            key = tool.cache_key(parent, args, kwargs)
         token = put(frame)
         try:
             value = fn(*args, **kwargs) if seconds is None else limits.on_thread(frame, seconds, fn, args, kwargs)
@@ -88,32 +88,40 @@ def _inline_sync(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
             result: Any = None, error
         else:
             if frame.beneath is None and type(value) is not CoroutineType:
-                live.succeeded(ticket, key, value)
+                if fn is body:
+                    live.succeeded(ticket, key, value)
                 return value
             result = value, None
         finally:
             reset(token)
-        return drive(_join(tool, live, args, kwargs, BLOCKING, frame, ticket, key, result)).result()
+        try:
+            return drive(Call(tool, args, kwargs, BLOCKING, parent).run((live, frame, ticket, key, result))).result()
+        finally:
+            del result  # the error's traceback holds this frame, and the cycle would be left to the collector
 
     return call
 
 
 def _inline_async(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
-    fn, seconds = tool.fn, tool.timeout.seconds if tool.timeout else None
+    body = tool.fn
+    limit = tool.timeout.seconds if tool.timeout else None
     get, put, reset = CURRENT.get, CURRENT.set, CURRENT.reset
 
     async def call(*args: Any, **kwargs: Any) -> Any:
-        live, parent, ticket = tool.live, get(), None
-        breaker = live.breaker
-        if (
-            live.world is not runtime.unwatched
-            or parent.busy
-            or (breaker is not None and (ticket := breaker.free_pass) is None)
-        ):
-            return await whole(*args, **kwargs)
-        key = None if live.cache is None else tool.cache_key(parent, args, kwargs)
+        live = tool.live
         frame = Frame()
-        frame.parent = parent
+        parent = frame.parent = get()
+        if live.world is not runtime.unwatched or parent.busy:
+            return await whole(*args, **kwargs)
+        fn: Any = body
+        seconds = limit
+        ticket = key = None
+        if live.breaker is not None and (ticket := live.breaker.free_pass) is None:
+            if (fn := _detour(tool, live, frame)) is None:
+                return await whole(*args, **kwargs)
+            seconds = None
+        elif live.cache is not None:
+            key = tool.cache_key(parent, args, kwargs)
         token = put(frame)
         try:
             value = await (fn(*args, **kwargs) if seconds is None else limits.in_task(frame, seconds, fn, args, kwargs))
@@ -124,10 +132,14 @@ def _inline_async(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
         else:
             if frame.beneath is None and type(value) is not CoroutineType:
                 reset(token)
-                live.succeeded(ticket, key, value)
+                if fn is body:
+                    live.succeeded(ticket, key, value)
                 return value
             result = value, None
         reset(token)
-        return (await _join(tool, live, args, kwargs, AWAITING, frame, ticket, key, result)).result()
+        try:
+            return (await Call(tool, args, kwargs, AWAITING, parent).run((live, frame, ticket, key, result))).result()
+        finally:
+            del result
 
     return call

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Mapping
-from logging import WARNING
+from logging import INFO, WARNING
 from typing import TYPE_CHECKING, Any
 
 from degrade.core.classify import classify, matches, reason
@@ -73,30 +73,34 @@ def _answer(call: Call, source: Source, value: Any, failure: Failure) -> None:
 def _fell_back(call: Call, source: Source, failure: Failure) -> None:
     if call.observers is not None:
         call.emit(Step.FELL_BACK, failure, source=source)
-    if log.isEnabledFor(WARNING):
-        log.warning("%s raised %s; the %s layer took the call", call.tool.name, type(failure.error).__name__, source)
+    # A circuit has said that it opened; a warning for each call that it turns away would flood the log.
+    level = INFO if call.refused and not call.attempts else WARNING
+    log.log(level, "%s raised %s; the %s layer took the call", call.tool.name, type(failure.error).__name__, source)
     if failure.trait is Trait.UNRECOGNISED:
         log_fault(call.tool.name, failure.error)
 
 
 async def _alternatives(call: Call, failure: Failure) -> bool:
     """True when the call has ended, with a value or with an error that nothing may stand in for."""
-    tried = call.parent.tried if call.parent.tried is not None else []
-    if any(earlier.tool is call.tool for earlier in tried):
+    tried = call.parent.tried or {}
+    if call.tool in tried:
         return False  # a strategy called this tool again, with other arguments
-    tried.append(call)
+    tried[call.tool] = call
     for policy in call.tool.alternatives:
-        if not _applies(call, "alternative", policy.on, FAULTS, failure):
+        if call.detour is not None:
+            (frame, (value, error)), call.detour = call.detour, None
+        elif _applies(call, "alternative", policy.on, FAULTS, failure):
+            frame = call.parent.child()
+            frame.call, frame.tried, frame.busy = call, tried, True
+            value, error = await _run_alternative(call, policy, frame)
+        else:
             continue
-        frame = call.parent.child()
-        frame.call, frame.tried, frame.busy = call, tried, True
-        value, error = await _run_alternative(call, policy, frame)
         name = getattr(policy.alt, "__name__", "an alternative")
         if error is None:
             error = refusal_of(None if call.tool.is_write else call.tool.fails_if, name, value)
         if error is None:
             _answer(call, Source.ALTERNATIVE, value, failure)
-            call.inherit(frame)
+            call.inherit(frame.beneath)
             call.remark = call.say("alternative")
             return True
         frame.failed = True
@@ -108,7 +112,7 @@ async def _alternatives(call: Call, failure: Failure) -> bool:
         call.note(call.assess(frame, its))
         call.skipped += (f"{name} raised {type(error).__name__}.",)
         if call.conclusive is not None:
-            call.frame = frame
+            call.beneath = frame.beneath
             call.fail(call.conclusive)
             return True
     return False

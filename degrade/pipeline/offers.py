@@ -9,11 +9,13 @@ from types import MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from degrade.core.errors import WiringError
+from degrade.core.failure import Trait
 from degrade.core.signatures import is_async, is_generator, signature_of
+from degrade.core.world import log_fault
 from degrade.pipeline import streams
 from degrade.pipeline.call import Call
 from degrade.pipeline.entry import new_call
-from degrade.pipeline.outcome import Outcome
+from degrade.pipeline.outcome import Outcome, Source
 from degrade.pipeline.ports import drive
 from degrade.pipeline.tool import MARK, Tool, tool_of
 
@@ -44,6 +46,8 @@ def run(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any], *, offered: b
 
 async def _finish(call: Call) -> Outcome[Any]:
     await call.run()
+    if call.offered and call.source is Source.FAILED and call.failure and call.failure.trait is Trait.UNRECOGNISED:
+        log_fault(call.tool.name, call.failure.error)  # the model hears only its type, and nobody else hears of it
     if type(opened := call.value) is streams.Opened:
 
         async def started() -> streams.Opened:

@@ -29,6 +29,10 @@ class Source(StrEnum):
     FAILED = "failed"
 
 
+FRESH = frozenset({Source.DIRECT, Source.REPLAY})
+"""The sources that are no fallback."""
+
+
 @attrs.frozen(slots=False)
 class Outcome(Generic[T_co]):
     """A call's value or error, marked as what it is."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from degrade.circuits.budget import RetryBudget
+from degrade.circuits.budget import BATCH, RetryBudget
 from degrade.circuits.circuit import Circuit, breaker_of
 from degrade.core import policies, signatures
 from degrade.core.frames import Frame
@@ -51,8 +51,11 @@ class Live:
         """The process that has looked for the jobs and alerts that an earlier run left."""
 
     def succeeded(self, ticket: Any, key: Hashable | None, value: Any) -> None:
-        """All that the inline path has to record."""
-        self.budget.succeeded()
+        """Count a success. The inline path also has the circuit's `ticket` and the cache's `key` seen to."""
+        budget = self.budget
+        budget.undated += 1
+        if budget.undated >= BATCH:
+            budget.date(runtime.world.clock.monotonic())
         if ticket is not None:
             self.breaker.succeeded(ticket)  # type: ignore[union-attr]
         if key is not None:
@@ -141,9 +144,17 @@ class Tool:
 
     @functools.cached_property
     def cache_key(self) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], Hashable | None]:
-        from degrade.pipeline.cache import cache_key
+        from degrade.pipeline.cache import key_maker
 
-        return functools.partial(cache_key, self)
+        return key_maker(self)
+
+    @functools.cached_property
+    def first_alternative(self) -> Callable[..., Any] | None:
+        """The first alternative, if it covers an open circuit and can be called just as the body would be."""
+        if not self.alternatives or (policy := self.alternatives[0]).on is not None or policy.map_args is not None:
+            return None
+        picker = self.picker(policy.alt)
+        return policy.alt if picker.takes_the_same and picker.is_async == self.is_async else None
 
     def picker(self, callback: Any, leading: int = 0) -> Picker:
         found = self._pickers.get((id(callback), leading))

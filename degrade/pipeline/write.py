@@ -17,7 +17,7 @@ from degrade.core.failure import Failure, Kind
 from degrade.core.frames import Frame, detached, user
 from degrade.core.messages import date
 from degrade.core.threads import LEDGER_IO
-from degrade.core.values import copy_containers
+from degrade.core.values import asks_for_input, copy_containers
 from degrade.core.world import log, log_fault, new_id
 from degrade.ledger import codec
 from degrade.ledger.opening import ledger_of
@@ -342,9 +342,9 @@ class WriteCall(Call):
         claim = self.claim
         if not claim.held:
             return
-        if self.has_value:
+        if self.has_value and not asks_for_input(self.value):
             return claim.complete(self.value)
-        if self.in_body:  # interrupted before its failure was looked at
+        if self.in_body and not self.has_value:  # interrupted before its failure was looked at
             claim.suspect(None)
         if self.delegate is not None and self.delegate.took_it():
             state = S.DELEGATED

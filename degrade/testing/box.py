@@ -94,7 +94,7 @@ def sandbox() -> Iterator[Sandbox]:
     with tempfile.TemporaryDirectory(prefix="degrade-", ignore_cleanup_errors=True) as folder:
         box = Sandbox(world, clock, os.path.join(folder, "ledger.db"))
         world.default_ledger = lambda: box.ledger
-        world.update(listeners=(box.events.append,))
+        world.update(listeners=(*outer.listeners, box.events.append))
         enter(world)
         try:
             yield box

@@ -13,7 +13,7 @@ import attrs
 from degrade.core.errors import InProgress, ToolsDisabled, WriteConflict
 from degrade.core.failure import Failure, Trait
 from degrade.pipeline.call import Call
-from degrade.pipeline.outcome import Outcome, Source
+from degrade.pipeline.outcome import FRESH, Outcome, Source
 from degrade.turns.inputs import TurnInput
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Attempt:
                     break
         if failure is not None and failure.trait is Trait.PAUSE:
             self.paused = True
-        elif call.source is not Source.DIRECT and call.source is not Source.REPLAY:
+        elif call.source not in FRESH:
             ladder.troubled = True
             if call.error is not None or call.source is Source.DEFAULT:
                 ladder.owed.update(dict.fromkeys(call.notices))

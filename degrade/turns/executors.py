@@ -75,8 +75,8 @@ class Executor(Attempts):
         streams = self.ladder.tool.is_generator and not self.tool.is_generator  # an alternative that returns a list
         return opener(body, self.ladder.tool.is_async) if streams else body
 
-    def limit(self, now: float) -> float | None:
-        limits = (super().limit(now), self.ladder.policy.timeout_per_attempt)
+    def limit(self) -> float | None:
+        limits = (super().limit(), self.ladder.policy.timeout_per_attempt)
         return min((each for each in limits if each is not None), default=None)
 
     def assess(self, frame: Frame, failure: Failure) -> Failure:

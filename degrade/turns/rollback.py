@@ -98,7 +98,9 @@ async def _undo(entry: Entry, port: Port, limit: float) -> None:
         error = result[1]
         entry.undo_failed = error is not None
         for each in calls:
-            each.claim.end_undo(S.UNDONE if error is None else S.UNDO_FAILED, None if error is None else type(error).__name__)
+            each.claim.end_undo(
+                S.UNDONE if error is None else S.UNDO_FAILED, None if error is None else type(error).__name__
+            )
 
     try:
         if not await port.io(begin):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Sequence
 from typing import Any, Protocol
 
-from degrade.core.values import Snapshot, copy_containers
+from degrade.core.values import copy_containers, restore, snapshot
 from degrade.turns.inputs import current_turn
 
 
@@ -43,12 +43,12 @@ class History:
     def __init__(self, messages: Sequence[Any]) -> None:
         self._messages = list(messages)
         try:
-            self._snapshot = Snapshot(self._messages) if self._messages else None
+            self._snapshot = snapshot(self._messages) if self._messages else None
         except Exception:  # a message holds something live
             self._snapshot = None
 
     def copy(self) -> list[Any]:
-        return self._snapshot.copy() if self._snapshot else copy_containers(self._messages)  # type: ignore[no-any-return]
+        return restore(self._snapshot) if self._snapshot else copy_containers(self._messages)  # type: ignore[no-any-return]
 
     def added(self, given: list[Any], now: list[Any]) -> list[Any]:
         """What an attempt added to the messages that it was `given`, even if it dropped or replaced some."""

@@ -62,7 +62,9 @@ class _Pump:
         limits = [per_attempt - self._used] if per_attempt else []
         limits += [ladder.deadline - started] if ladder.deadline else []
         stepper, send = (astep, opened.items.asend) if ladder.tool.is_async else (step, opened.items.send)
-        chunk, error = await ladder.port.run(opened.frame, stepper, (send, None), {}, max(0.0, min(limits)) if limits else None)
+        chunk, error = await ladder.port.run(
+            opened.frame, stepper, (send, None), {}, max(0.0, min(limits)) if limits else None
+        )
         self._used += now() - started
         if error is None:
             return chunk

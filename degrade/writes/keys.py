@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -14,6 +16,14 @@ from degrade.core.values import TooDeep, digest, shape
 from degrade.core.world import new_id
 
 LABEL_LENGTH = 120
+
+
+def _content(value: Any) -> str:
+    """A hash of an argument. Lists and dicts, which can be large, go through JSON's encoder, which is in C."""
+    if type(value) in (list, dict):
+        with contextlib.suppress(TypeError, ValueError, RecursionError):  # odd keys, or too deep: `digest` decides
+            return digest(("json", json.dumps(value, sort_keys=True, default=digest)))
+    return digest(value)
 
 
 class Keyer:
@@ -95,7 +105,7 @@ class Keyer:
             if self.policy and self.policy.ignore and self._is_keywords(name):
                 value = {key: item for key, item in value.items() if key not in self.policy.ignore}
             try:
-                words.append(f"{name}={digest(value)[:16]}")
+                words.append(f"{name}={_content(value)[:16]}")
             except TooDeep as error:
                 raise InvalidKey(
                     f"{self.name} did not run: {name} cannot be compared with a repeat's, as {error}. Flatten it, "

@@ -227,7 +227,7 @@ def test_a_url_is_checked_in_the_background_from_first_use_until_the_circuit_is_
         return sum(thread.name == "degrade-health" for thread in threading.enumerate())
 
     with Services() as services:
-        circuit = Circuit("web", check=HealthCheck(services.tracking.url + "/health", 0.01, fail_threshold=2))
+        circuit = Circuit("web", check=HealthCheck(services.tracking.url + "/orders/42", 0.01, fail_threshold=2))
         assert checkers() == 0
         eventually(lambda circuit=circuit: circuit.status == "healthy")
         services.tracking.fail()

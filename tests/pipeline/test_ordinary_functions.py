@@ -178,7 +178,12 @@ def test_every_error_of_ours_pickles():
         error = cls(*arguments.get(cls.__name__, ("text",)))
         back = pickle.loads(pickle.dumps(error))
         assert isinstance(back, degrade.DegradeError) and isinstance(back.should_retry, bool)
-        assert (type(back), str(back), vars(back), back.retry_after) == (cls, str(error), vars(error), error.retry_after)
+        assert (type(back), str(back), vars(back), back.retry_after) == (
+            cls,
+            str(error),
+            vars(error),
+            error.retry_after,
+        )
 
 
 def test_short_lived_tools_leak_nothing(any_path):

@@ -189,7 +189,9 @@ def test_each_call_counts_its_own_attempts(mode, box):
             raise ConnectionError
         return (yield Call(degrade.outcome, tool, f"inner {name}")).attempts if recurse else 3
 
-    outcomes = mode.together(*(Call(degrade.outcome, tool, n, recurse=n == 0) for n in range(20 if mode.is_async else 8)))
+    outcomes = mode.together(
+        *(Call(degrade.outcome, tool, n, recurse=n == 0) for n in range(20 if mode.is_async else 8))
+    )
     assert {(each.attempts, each.value) for each in outcomes} == {(3, 3)}
 
 

@@ -52,7 +52,12 @@ def test_the_whole_ladder_in_order(mode, box):
         result = mode.call(stack(model(mode, seen, **down)), HI)
         assert steps(seen) == ["primary", "primary", "backup", "primary no tools"]
         assert [inp.attempt for _, inp in seen] == [1, 2, 3, 4] and seen[-1][1].prefer_cache_info
-        assert (result.text, result.stage, result.status, result.attempt_count) == ("Sorry: hi", "template", "degraded", 4)
+        assert (result.text, result.stage, result.status, result.attempt_count) == (
+            "Sorry: hi",
+            "template",
+            "degraded",
+            4,
+        )
         assert result.is_success and result.used_fallback_path and isinstance(result.error, TimeoutError)
         assert result.trace[:5] == ("pending", "running", "waiting", "running", "degraded")
 
@@ -83,7 +88,9 @@ def test_with_no_answer_the_result_is_failed(mode, box, options):
 def test_without_graceful_degradation_it_raises_after_the_alternatives(mode, box):
     seen = []
     backup = degrades_to(model(mode, seen, KeyError(), name="backup"))
-    answer = turn(FallbackPolicy(enable_graceful_degradation=False), template="Sorry")(backup(model(mode, seen, KeyError())))
+    answer = turn(FallbackPolicy(enable_graceful_degradation=False), template="Sorry")(
+        backup(model(mode, seen, KeyError()))
+    )
     with pytest.raises(TurnFailed):
         mode.call(answer, HI)
     assert steps(seen) == ["primary", "backup"]
@@ -92,7 +99,11 @@ def test_without_graceful_degradation_it_raises_after_the_alternatives(mode, box
 def test_a_context_overflow_is_retried_once_with_shrink_context(mode, box):
     seen = []
     mode.call(turn(FallbackPolicy(max_attempts=5))(model(mode, seen, then=Overflow())), HI)
-    assert [(inp.shrink_context, inp.skip_tool_calls) for _, inp in seen] == [(False, False), (True, False), (True, True)]
+    assert [(inp.shrink_context, inp.skip_tool_calls) for _, inp in seen] == [
+        (False, False),
+        (True, False),
+        (True, True),
+    ]
 
 
 def test_no_model_runs_once_the_tokens_are_spent(mode, box):
@@ -147,7 +158,9 @@ def test_an_executor_is_not_called_before_its_retry_after(mode, box):
 def test_an_executor_whose_circuit_is_open_is_not_called_at_any_step(mode, box):
     seen, circuit = [], degrade.Circuit("model", consecutive=2)
     backup = degrade.guarded(circuit)(model(mode, seen, name="backup"))
-    answer = turn(template="Sorry")(degrades_to(backup)(degrade.guarded(circuit)(model(mode, seen, then=TimeoutError()))))
+    answer = turn(template="Sorry")(
+        degrades_to(backup)(degrade.guarded(circuit)(model(mode, seen, then=TimeoutError())))
+    )
     assert [mode.call(answer, HI).attempt_count for _ in range(2)] == [2, 0] and steps(seen) == ["primary"] * 2
 
 
@@ -161,7 +174,9 @@ def test_fails_if_judges_each_executors_answer(mode, box):
 def test_a_turn_does_not_retry_what_its_model_call_has_retried(mode, box):
     faults = Faults(then=TimeoutError())
     ask = degrade.retryable(mode.fn(lambda: faults()))
-    answer = turn(FallbackPolicy(max_attempts=3, enable_graceful_degradation=False))(mode.fn(lambda inp: (yield Call(ask))))
+    answer = turn(FallbackPolicy(max_attempts=3, enable_graceful_degradation=False))(
+        mode.fn(lambda inp: (yield Call(ask)))
+    )
     with pytest.raises(TurnFailed):
         mode.call(answer, HI)
     assert faults.hits == 3
@@ -199,7 +214,9 @@ def test_the_step_with_no_tools_gets_the_results_that_the_model_saw(mode, box):
     (note,) = [each for each in notes if each.startswith("Result")]
     assert "12 minutes old" in note and r"in \"transit\"\n\u003c/notes>" in note and len(note) < 2200
     assert "password" not in str(notes) and result.value == "ok"
-    assert result.notices == ("The information from “track” is 11 minutes old, because it cannot be refreshed right now.",)
+    assert result.notices == (
+        "The information from “track” is 11 minutes old, because it cannot be refreshed right now.",
+    )
 
 
 def test_partial_builds_on_the_outcomes_that_stand(mode, box):
@@ -219,7 +236,10 @@ def test_partial_builds_on_the_outcomes_that_stand(mode, box):
 def test_a_faulty_partial_or_template_is_reported_and_passed_over(mode, box):
     answer = turn(partial=lambda inp, outcomes: 1 / 0, template=lambda inp: 1 / 0)(model(mode, [], then=KeyError()))
     result = mode.call(answer, HI)
-    assert result.status == "failed" and [each.tool for each in result.reported_failures][-2:] == ["partial", "template"]
+    assert result.status == "failed" and [each.tool for each in result.reported_failures][-2:] == [
+        "partial",
+        "template",
+    ]
 
 
 def test_allowed_tools_bind_writes_and_offered_tools(mode, box):
@@ -230,12 +250,21 @@ def test_allowed_tools_bind_writes_and_offered_tools(mode, box):
         body.__name__ = body.__qualname__ = name
         return decorator(mode.fn(body))
 
-    read, other, write = named("read", degrade.retryable), named("other", degrade.retryable), named("w", degrade.irreversible)
+    read, other, write = (
+        named("read", degrade.retryable),
+        named("other", degrade.retryable),
+        named("w", degrade.irreversible),
+    )
 
     @turn(FallbackPolicy(allowed_tools=[read]))
     @mode.fn
     def answer(inp):
-        return [(yield Call(for_model(read))), (yield Call(for_model(other))), (yield Call(other)), (yield Call(for_model(write)))]
+        return [
+            (yield Call(for_model(read))),
+            (yield Call(for_model(other))),
+            (yield Call(other)),
+            (yield Call(for_model(write))),
+        ]
 
     assert ["cannot be used" in text for text in mode.call(answer, HI).value] == [False, True, False, True]
 
@@ -349,5 +378,7 @@ def test_the_call_form_keeps_the_executors_circuit(mode, box):
     seen = []
     executor = degrade.guarded(model(mode, seen, then=TimeoutError()))
     for _ in range(4):
-        mode.call(degrade.run_agent_turn_with_fallback, turn_input=HI, executor=executor, fallback_policy=FallbackPolicy())
+        mode.call(
+            degrade.run_agent_turn_with_fallback, turn_input=HI, executor=executor, fallback_policy=FallbackPolicy()
+        )
     assert len(seen) == 5

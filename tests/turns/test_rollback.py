@@ -80,11 +80,16 @@ def test_a_tool_error_that_the_model_recovers_from_undoes_nothing(mode, box):
 def test_rollback_stops_at_an_irreversible_write(mode, box, sms_fault):
     desk, notes = Desk(mode), []
     desk.sms_faults.then = sms_fault
-    result = failing(mode, calls(Call(desk.ticket, "A"), Call(outcome, desk.sms, "x"), Call(desk.ticket, "B")), ONCE, notes)
+    result = failing(
+        mode, calls(Call(desk.ticket, "A"), Call(outcome, desk.sms, "x"), Call(desk.ticket, "B")), ONCE, notes
+    )
     assert desk.log == ["opened A", "sms x", "opened B", "closed B"]
     assert result.notices[0] == "“create ticket” was done, so there is no need to ask again."
     assert ("could not tell" if sms_fault else "was done") in result.notices[1] and len(result.notices) == 2
-    assert "create_ticket (call 1) was already" in notes[1] and "create_ticket (call 2) was carried out and then" in notes[1]
+    assert (
+        "create_ticket (call 1) was already" in notes[1]
+        and "create_ticket (call 2) was carried out and then" in notes[1]
+    )
 
 
 def test_a_refused_irreversible_write_is_no_point_of_no_return(mode, box):
@@ -109,7 +114,10 @@ def test_rollback_stops_at_a_queued_write(mode, box):
 
 def test_a_write_with_no_undo_stays_and_earlier_ones_are_still_undone(mode, box):
     desk, note = Desk(mode), degrade.idempotent(key="x")(mode.fn(lambda x: None))
-    assert effects(failing(mode, calls(Call(desk.ticket, "A"), Call(note, 1)))) == ["create_ticket undone", "<lambda> done"]
+    assert effects(failing(mode, calls(Call(desk.ticket, "A"), Call(note, 1)))) == [
+        "create_ticket undone",
+        "<lambda> done",
+    ]
 
 
 def test_a_write_that_was_only_replayed_stays(mode, box):
@@ -158,7 +166,9 @@ def test_an_undo_of_either_kind_may_be_a_decorated_write(mode, box):
     assert closed == ["T1"]
 
 
-@pytest.mark.parametrize(("found", "settle", "left"), [(True, 30, ["undone"]), (False, 30, ["unknown"]), (False, 5, [])])
+@pytest.mark.parametrize(
+    ("found", "settle", "left"), [(True, 30, ["undone"]), (False, 30, ["unknown"]), (False, 5, [])]
+)
 def test_an_unknown_write_is_confirmed_before_the_undoing(mode, box, found, settle, left):
     lookups = Faults(ConnectionError())
     desk = Desk(mode, confirm=lambda: lookups() or (desk.find() if found else None), settle=settle)
@@ -245,10 +255,18 @@ def test_after_an_unknown_outcome_no_other_call_runs(mode, box):
     desk.sms_faults.script = [TimeoutError()]
 
     def body(inp):
-        return [(yield Call(outcome, desk.sms, "x")), (yield Call(outcome, desk.sms, "y")), (yield Call(outcome, desk.sms, "x"))]
+        return [
+            (yield Call(outcome, desk.sms, "x")),
+            (yield Call(outcome, desk.sms, "y")),
+            (yield Call(outcome, desk.sms, "x")),
+        ]
 
     result = mode.call(turn(mode.fn(body)), HI)
-    assert [type(each.error) for each in result.value] == [degrade.OutcomeUnknown, WriteConflict, degrade.OutcomeUnknown]
+    assert [type(each.error) for each in result.value] == [
+        degrade.OutcomeUnknown,
+        WriteConflict,
+        degrade.OutcomeUnknown,
+    ]
     assert desk.log == ["sms x"] and len(result.notices) == 1
 
 
