@@ -1,5 +1,6 @@
 """A scripted model and a shop's services on 127.0.0.1, for examples and tests. Standard library only."""
 
+from .gateway import Gateway
 from .model import ModelServer, script
 from .replies import Drop, Fault, Hang, ModelRequest, Reply, StreamError, ToolCall, ToolUse
 from .services import Carrier, Refunds, Service, Services, Sms, Tickets, Tracking
@@ -8,6 +9,7 @@ __all__ = [
     "Carrier",
     "Drop",
     "Fault",
+    "Gateway",
     "Hang",
     "ModelRequest",
     "ModelServer",

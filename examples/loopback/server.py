@@ -48,9 +48,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     def reply(self, status: int, body: object, headers: Mapping[str, object] | None = None) -> None:
         data = json.dumps(body).encode()
-        self._start(
-            status, {"Content-Type": "application/json", "Content-Length": len(data), **(headers or {})}
-        )
+        self._start(status, {"Content-Type": "application/json", "Content-Length": len(data), **(headers or {})})
         self.wfile.write(data)
 
     def start_stream(self) -> None:
@@ -115,9 +113,7 @@ class Server:
             connection, address = self._listener.accept()
             if self.stopped.is_set():
                 return connection.close()
-            thread = threading.Thread(
-                target=self._talk, args=(connection, address), name="loopback", daemon=True
-            )
+            thread = threading.Thread(target=self._talk, args=(connection, address), name="loopback", daemon=True)
             self._connections[connection] = thread
             thread.start()
 

@@ -69,15 +69,11 @@ class Service(Server):
         """Answer with an error, and do nothing."""
         self._add(_Switch("fail", times, method, status, retry_after))
 
-    def lose_response(
-        self, *, times: int | None = 1, status: int | None = None, method: str | None = None
-    ) -> None:
+    def lose_response(self, *, times: int | None = 1, status: int | None = None, method: str | None = None) -> None:
         """Do the work, then drop the connection or, as a gateway would, answer with `status`."""
         self._add(_Switch("lose", times, method, status))
 
-    def hang(
-        self, seconds: float | None = None, *, times: int | None = None, method: str | None = None
-    ) -> None:
+    def hang(self, seconds: float | None = None, *, times: int | None = None, method: str | None = None) -> None:
         """Never answer and do nothing or, given `seconds`, do the work that much later."""
         self._add(_Switch("hang", times, method, seconds=seconds))
 
