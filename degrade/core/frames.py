@@ -85,7 +85,9 @@ class Frame:
     def reports(self) -> Iterator[Beneath]:
         """Where a call made here leaves word for the attempts around it."""
         for frame in self.lineage():
-            yield frame.beneath or vars(frame).setdefault("beneath", Beneath())
+            if frame.beneath is None:  # through `setdefault`, as calls on two threads may both get here
+                frame.beneath = vars(frame).setdefault("_beneath", Beneath())
+            yield frame.beneath
 
     def child(self) -> Frame:
         frame = Frame()

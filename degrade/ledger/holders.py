@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable
 
 from degrade.core.errors import LedgerError
@@ -66,12 +67,12 @@ class Heartbeat(Forkable):
 
     def reset(self) -> None:
         super().reset()
-        self.held: dict[str, tuple[Callable[[], object], float]] = {}
+        self.held: dict[str, tuple[Callable[[], object], float, float]] = {}
         self.interval: float | None = None
 
     def keep(self, holder: str, renew: Callable[[], object], lease: float) -> None:
         with self.lock:
-            self.held[holder] = renew, lease / 4
+            self.held[holder] = renew, lease / 4, time.monotonic()
             if self.interval is None or lease / 4 < self.interval:
                 self.interval = lease / 4
                 self.duty.wake()
@@ -80,13 +81,14 @@ class Heartbeat(Forkable):
         self.held.pop(holder, None)
 
     def _beat(self) -> float | None:
-        for renew, _ in list(self.held.values()):
+        for renew, interval, since in list(self.held.values()):
             try:
-                renew()
+                if time.monotonic() - since > interval / 2:  # most writes end long before their lease needs it
+                    renew()
             except LedgerError as error:
                 log.warning("A lease could not be renewed. %s", error)
         with self.lock:
-            self.interval = min((interval for _, interval in list(self.held.values())), default=None)
+            self.interval = min((interval for _, interval, _ in list(self.held.values())), default=None)
             return self.interval
 
 

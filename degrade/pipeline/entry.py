@@ -19,6 +19,8 @@ from degrade.pipeline.call import Call
 from degrade.pipeline.ports import AWAITING, BLOCKING, drive
 from degrade.pipeline.tool import Live, Tool
 
+_get, _put, _reset = CURRENT.get, CURRENT.set, CURRENT.reset
+
 
 def new_call(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     port = AWAITING if tool.is_async else BLOCKING
@@ -64,13 +66,13 @@ def _detour(tool: Tool, live: Live, frame: Frame) -> Callable[..., Any] | None:
 def _inline_sync(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
     body = tool.fn
     limit = tool.timeout.seconds if tool.timeout else None
-    get, put, reset = CURRENT.get, CURRENT.set, CURRENT.reset
 
     def call(*args: Any, **kwargs: Any) -> Any:
         live = tool.live
         frame = Frame()
-        parent = frame.parent = get()
-        if live.world is not runtime.unwatched or parent.busy or live.stragglers:
+        frame.beneath = None  # read back below, which is quicker from the instance than from the class
+        parent = frame.parent = _get()
+        if live.world is not runtime.unwatched or (parent is not ROOT and parent.busy) or live.stragglers:
             return whole(*args, **kwargs)
         fn: Any = body
         seconds = limit
@@ -81,7 +83,7 @@ def _inline_sync(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
             seconds = None
         elif live.cache is not None:
             key = tool.cache_key(parent, args, kwargs)
-        token = put(frame)
+        token = _put(frame)
         try:
             value = fn(*args, **kwargs) if seconds is None else limits.on_thread(frame, seconds, fn, args, kwargs)
         except BaseException as error:
@@ -93,7 +95,7 @@ def _inline_sync(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
                 return value
             result = value, None
         finally:
-            reset(token)
+            _reset(token)
         try:
             return drive(Call(tool, args, kwargs, BLOCKING, parent).run((live, frame, ticket, key, result))).result()
         finally:
@@ -105,13 +107,13 @@ def _inline_sync(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
 def _inline_async(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
     body = tool.fn
     limit = tool.timeout.seconds if tool.timeout else None
-    get, put, reset = CURRENT.get, CURRENT.set, CURRENT.reset
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         live = tool.live
         frame = Frame()
-        parent = frame.parent = get()
-        if live.world is not runtime.unwatched or parent.busy:
+        frame.beneath = None
+        parent = frame.parent = _get()
+        if live.world is not runtime.unwatched or (parent is not ROOT and parent.busy):
             return await whole(*args, **kwargs)
         fn: Any = body
         seconds = limit
@@ -122,7 +124,7 @@ def _inline_async(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
             seconds = None
         elif live.cache is not None:
             key = tool.cache_key(parent, args, kwargs)
-        token = put(frame)
+        token = _put(frame)
         try:
             value = await (fn(*args, **kwargs) if seconds is None else limits.in_task(frame, seconds, fn, args, kwargs))
         except GeneratorExit:  # closed by the garbage collector, in a context that is not the token's
@@ -131,12 +133,12 @@ def _inline_async(tool: Tool, whole: Callable[..., Any]) -> Callable[..., Any]:
             result: Any = None, error
         else:
             if frame.beneath is None and type(value) is not CoroutineType:
-                reset(token)
+                _reset(token)
                 if fn is body:
                     live.succeeded(ticket, key, value)
                 return value
             result = value, None
-        reset(token)
+        _reset(token)
         try:
             return (await Call(tool, args, kwargs, AWAITING, parent).run((live, frame, ticket, key, result))).result()
         finally:

@@ -151,7 +151,9 @@ class Ladder:
         tried = [self.primary]
         for alternative in self.tool.alternatives:
             if self._may_start(deadline) and (alternative.on is None or matches(alternative.on, failure)):
-                tried.append(executor := self._executor(alternative))
+                if (executor := self._executor(alternative)) is None:
+                    continue
+                tried.append(executor)
                 if await self._try(executor, Stage.ALTERNATIVE, executor.tool.retry, deadline) is None:
                     return True
         if policy.enable_graceful_degradation:
@@ -168,8 +170,12 @@ class Ladder:
                         break
         return False
 
-    def _executor(self, alternative: Alternative) -> Executor:
-        tool, args, kwargs = route(self.tool, alternative, self.args, self.kwargs)
+    def _executor(self, alternative: Alternative) -> Executor | None:
+        try:
+            tool, args, kwargs = route(self.tool, alternative, self.args, self.kwargs)
+        except Exception as error:
+            self._report("map_args", error)
+            return None
         self.executors.append(tool)
         return Executor(self, tool, args, kwargs)
 
@@ -219,12 +225,15 @@ class Ladder:
         frame.turn = Attempt(self, attrs.evolve(self.inp, skip_tool_calls=True))
         value, error = await self.port.callback(frame, fn, args, {})
         if error is not None:
-            failure = classify(error, tool=what)
-            if failure.kind is Kind.CONTROL:
-                raise error
-            log_fault(f"the {what} of {self.tool.name}", error)
-            self.failures[id(error)], self.troubled = failure, True
+            self._report(what, error)
         return value
+
+    def _report(self, what: str, error: BaseException) -> None:
+        failure = classify(error, tool=what)
+        if failure.kind is Kind.CONTROL:
+            raise error
+        log_fault(f"the {what} of {self.tool.name}", error)
+        self.failures[id(error)], self.troubled = failure, True
 
     def _input(self, no_tools: bool) -> TurnInput:
         return attrs.evolve(

@@ -234,3 +234,30 @@ def test_a_url_is_checked_in_the_background_from_first_use_until_the_circuit_is_
         eventually(lambda circuit=circuit: circuit.status == "unhealthy")
         del circuit
         eventually(lambda: checkers() == 0)
+
+
+def test_an_open_circuits_first_alternative_runs_once_and_the_rest_still_follows(mode, any_path):
+    circuit, first = Circuit("shop"), Faults()
+    layers = degrade.degrades_to(mode.fn(lambda: first())), degrade.cached_fallback, degrade.defaults_to("default")
+    tool, faults = behind(mode, circuit, *layers)
+    call(mode, tool, 2)
+    circuit.open(math.inf)
+    first.script = [None, TimeoutError(), TimeoutError()]
+    assert call(mode, tool, 2) == [None, None]
+    any_path.clock.advance(1000)
+    assert (call(mode, tool, 1), first.hits, faults.hits) == (["default"], 3, 2)
+
+
+def test_a_cycle_behind_an_open_circuit_ends(mode, any_path):
+    circuit, backup = Circuit("shop"), Faults(then=TimeoutError())
+    other = degrade.degrades_to(lambda: tool())(mode.fn(lambda: backup()))
+    tool, _ = behind(mode, circuit, degrade.degrades_to(other))
+    call(mode, tool, 1)
+    circuit.open()
+    assert (call(mode, tool, 1), backup.hits) == ([CircuitOpen], 1)
+
+
+def test_it_opens_with_guarded_above_or_below_other_decorators(mode, box):
+    for layers in ((guarded, retryable(first_wait=0)), (retryable(first_wait=0), guarded)):
+        tool = degrade.compose(*layers)(mode.fn(lambda: Faults(TimeoutError())()))
+        assert call(mode, tool, 3)[-1] is CircuitOpen

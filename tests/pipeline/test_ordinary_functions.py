@@ -186,20 +186,20 @@ def test_every_error_of_ours_pickles():
         )
 
 
-def test_short_lived_tools_leak_nothing(any_path):
+def test_short_lived_tools_leak_nothing(box):
     def churn(count):
         for n in range(count):
             tool = retryable(lambda x, n=n: n)
             if n % 20 == 0:
                 tool = guarded(cached_fallback(tool))
             tool(1)
-            any_path.events.clear()
+            box.events.clear()
         return weakref.ref(tool)
 
     churn(2000)
     gc.collect()
     before = len(gc.get_objects())
-    last = churn(50_000)
+    last = churn(100_000)
     gc.collect()
     gc.collect()  # a world lets go of a tool's state only when the tool has been collected
     assert last() is None and len(gc.get_objects()) - before < 200

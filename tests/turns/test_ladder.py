@@ -382,3 +382,9 @@ def test_the_call_form_keeps_the_executors_circuit(mode, box):
             degrade.run_agent_turn_with_fallback, turn_input=HI, executor=executor, fallback_policy=FallbackPolicy()
         )
     assert len(seen) == 5
+
+
+def test_a_faulty_map_args_skips_only_its_alternative(mode, box):
+    broken = degrades_to(model(mode, [], name="first"), map_args=lambda inp: {"inp": inp.metadata["missing"]})
+    mapped = degrades_to(model(mode, [], name="second"), map_args=lambda inp: {"inp": inp})
+    assert mode.call(turn(broken(mapped(model(mode, [], KeyError())))), HI).value == "second"
