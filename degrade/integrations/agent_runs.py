@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from degrade.core.errors import WiringError
 from degrade.core.frames import CURRENT
@@ -15,6 +17,8 @@ from degrade.pipeline.tool import Tool, tool_under
 
 if TYPE_CHECKING:
     from degrade.turns.attempt import Attempt
+
+T = TypeVar("T")
 
 
 def running_attempt(caller: str) -> Attempt:
@@ -42,16 +46,45 @@ class HookedTool:
         attempt = CURRENT.get().turn
         return (attempt is None or attempt.allows(self.name)) and (self._tool is None or self._tool.can_answer())
 
-    def call(self, handler: Callable[[], Any]) -> Outcome[Any]:
+    def call(self, call_id: str | None, handler: Callable[[], Any]) -> Outcome[Any]:
         """Run the framework's own call of the tool, unless the turn forbids it. Only control flow is raised."""
-        if self.speaks_for_itself:
-            return Outcome(self.name, Source.DIRECT, handler())
-        return run(_pipeline(self.name, _call), (handler,), {}, offered=True)  # type: ignore[no-any-return]
+        with self._unread(call_id):
+            if self.speaks_for_itself:
+                return Outcome(self.name, Source.DIRECT, handler())
+            return run(_pipeline(self.name, _call), (handler,), {}, offered=True)  # type: ignore[no-any-return]
 
-    async def acall(self, handler: Callable[[], Awaitable[Any]]) -> Outcome[Any]:
-        if self.speaks_for_itself:
-            return Outcome(self.name, Source.DIRECT, await handler())
-        return await run(_pipeline(self.name, _acall), (handler,), {}, offered=True)  # type: ignore[no-any-return]
+    async def acall(self, call_id: str | None, handler: Callable[[], Awaitable[Any]]) -> Outcome[Any]:
+        with self._unread(call_id):
+            if self.speaks_for_itself:
+                return Outcome(self.name, Source.DIRECT, await handler())
+            return await run(_pipeline(self.name, _acall), (handler,), {}, offered=True)  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _unread(self, call_id: str | None) -> Iterator[None]:
+        """Keep the result out of the turn's notes until `model_reads` says what the guardrails left of it."""
+        frame = CURRENT.get().child()
+        frame.shown = {}
+        if frame.turn is not None and call_id is not None:
+            _UNREAD.setdefault(frame.turn, {})[call_id] = self.name, frame.shown
+        token = CURRENT.set(frame)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):  # closed by the garbage collector, in another context
+                CURRENT.reset(token)
+
+
+_UNREAD: weakref.WeakKeyDictionary[Attempt, dict[str, tuple[str, dict[str, str]]]] = weakref.WeakKeyDictionary()
+
+
+def model_reads(results: Mapping[str, T], text_of: Callable[[T], str]) -> None:
+    """Hear of the tool results in a request that is about to be sent, by their call ids."""
+    attempt = CURRENT.get().turn
+    unread = {} if attempt is None else _UNREAD.get(attempt, {})
+    for call_id in list(unread):
+        if call_id in results and (found := unread.pop(call_id, None)):
+            name, shown = found
+            shown[name] = text_of(results[call_id])
 
 
 def _call(handler: Callable[[], Any]) -> Any:

@@ -21,7 +21,7 @@ from langgraph.types import Command, StateSnapshot
 from degrade.core.errors import Rejected, ToolsDisabled
 from degrade.core.frames import CURRENT
 from degrade.core.world import new_id
-from degrade.integrations.agent_runs import HookedTool, banner, running_attempt
+from degrade.integrations.agent_runs import HookedTool, banner, model_reads, running_attempt
 from degrade.pipeline.outcome import Outcome
 from degrade.pipeline.ports import drive
 from degrade.turns.inputs import TurnInput, current_turn
@@ -54,7 +54,7 @@ class DegradeMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], ToolMessage | Command[Any]]
     ) -> ToolMessage | Command[Any]:
         call = _ToolCall(request)
-        return call.answer(call.tool.call(lambda: call.take(handler(request))))
+        return call.answer(call.tool.call(call.id, lambda: call.take(handler(request))))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolMessage | Command[Any]]]
@@ -64,7 +64,7 @@ class DegradeMiddleware(AgentMiddleware[Any, Any, Any]):
         async def handle() -> Any:
             return call.take(await handler(request))
 
-        return call.answer(await call.tool.acall(handle))
+        return call.answer(await call.tool.acall(call.id, handle))
 
 
 def _stop_if_abandoned() -> None:
@@ -81,6 +81,7 @@ def _hooked(tool: BaseTool | Mapping[str, Any]) -> HookedTool:
 
 def _for_this_step(request: ModelRequest[Any]) -> ModelRequest[Any]:
     _stop_if_abandoned()
+    model_reads({m.tool_call_id: m for m in request.messages if isinstance(m, ToolMessage)}, lambda m: str(m.text))
     tools = [tool for tool in request.tools if _hooked(tool).is_usable()]
     request = request.override(tools=tools, tool_choice=request.tool_choice if tools else None)
     if (inp := current_turn()) is None or not inp.notes:
@@ -113,7 +114,7 @@ class _ToolCall:
         self.message = next((m for m in messages if isinstance(m, ToolMessage) and m.tool_call_id == self.id), None)
         if self.message is not None and self.message.status == "error" and not self.tool.speaks_for_itself:
             raise Rejected(self.message.text)
-        return None if self.message is None else self.message.text
+        return None if self.message is None else str(self.message.text)
 
     def answer(self, outcome: Outcome[Any]) -> ToolMessage | Command[Any]:
         _stop_if_abandoned()

@@ -42,7 +42,7 @@ from agents.tool import resolve_function_tool_failure_error_function, set_functi
 from degrade.core.classify import classify
 from degrade.core.errors import WiringError
 from degrade.core.failure import Kind
-from degrade.integrations.agent_runs import HookedTool, banner, running_attempt
+from degrade.integrations.agent_runs import HookedTool, banner, model_reads, running_attempt
 from degrade.turns.inputs import TurnInput
 
 __all__ = ["run", "run_streamed", "run_sync"]
@@ -147,6 +147,8 @@ class _Run:
     async def add_notes(self, data: CallModelData[Any]) -> ModelInputData:
         theirs = self.config.call_model_input_filter
         request: ModelInputData = data.model_data if theirs is None else await _awaited(theirs(data))
+        items: list[Any] = request.input
+        model_reads({it["call_id"]: it["output"] for it in items if it.get("type") == "function_call_output"}, _text)
         instructions = "\n\n".join(filter(None, (request.instructions, "\n".join(self.inp.notes))))
         return dataclasses.replace(request, instructions=instructions or None)
 
@@ -171,7 +173,7 @@ class _Run:
             copied.model_settings = self.without_forced_tools(original.model_settings)
         else:
             copied.handoffs = [
-                self.copy_of(to) if isinstance(to, Agent) else self.redirect(to) for to in agent.handoffs
+                self.copy_of(to) if isinstance(to, Agent) else self.redirect(to) for to in original.handoffs
             ]
         return copied
 
@@ -184,6 +186,10 @@ class _Run:
         if isinstance(target := handoff._agent_ref and handoff._agent_ref(), Agent):  # how a state finds its agent
             copied._agent_ref = weakref.ref(self.copy_of(target))
         return copied
+
+
+def _text(output: str | list[dict[str, Any]]) -> str:
+    return output if isinstance(output, str) else "\n".join(part["text"] for part in output if "text" in part)
 
 
 async def _awaited(value: Any) -> Any:
@@ -240,8 +246,9 @@ class _Calls:
         """By call id, results with their notice, on their way through the guardrails."""
 
     async def invoke(self, context: Any, arguments: str) -> Any:
+        call_id = getattr(context, "tool_call_id", None)  # a hand-built tool may ask for a context with none
         try:
-            outcome = await self.hooked.acall(functools.partial(self.invoker, context, arguments))
+            outcome = await self.hooked.acall(call_id, functools.partial(self.invoker, context, arguments))
         except ModelBehaviorError as error:  # bad arguments for a `for_model` tool
             return await self.word(context, error)
         notice, value = banner(outcome), outcome.value
@@ -255,9 +262,9 @@ class _Calls:
         parts = value if isinstance(value, list) and value else [value]
         if all(isinstance(part, ToolOutputText | ToolOutputImage | ToolOutputFileContent) for part in parts):
             return [ToolOutputText(text=notice), *parts]
-        if not hasattr(context, "tool_call_id"):  # a hand-built tool that asks for the narrower context
+        if call_id is None:
             return outcome.text
-        self.texts[context.tool_call_id] = outcome.text
+        self.texts[call_id] = outcome.text
         return value
 
     async def word(self, context: Any, error: Exception) -> Any:

@@ -10,11 +10,11 @@ from typing import Any, TypedDict
 from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
-from degrade.integrations.agent_runs import HookedTool, banner, running_attempt
+from degrade.integrations.agent_runs import HookedTool, banner, model_reads, running_attempt
 from degrade.turns.inputs import TurnInput
 
 __all__ = ["RunArguments", "apply"]
@@ -80,6 +80,9 @@ class _Turn(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        parts = (part for message in request_context.messages for part in message.parts)
+        results = {part.tool_call_id: part for part in parts if isinstance(part, ToolReturnPart)}
+        model_reads(results, ToolReturnPart.model_response_str)
         parameters = request_context.model_request_parameters
         allowed = [tool for tool in parameters.native_tools if self.attempt.allows(tool.kind)]
         request_context.model_request_parameters = dataclasses.replace(parameters, native_tools=allowed)
@@ -109,7 +112,8 @@ class _Tools(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        outcome = await _hooked(name, tool).acall(functools.partial(super().call_tool, name, tool_args, ctx, tool))
+        handler = functools.partial(super().call_tool, name, tool_args, ctx, tool)
+        outcome = await _hooked(name, tool).acall(ctx.tool_call_id, handler)
         if outcome.error is not None:
             if isinstance(outcome.error, ToolFailed) and outcome.notice is None:
                 raise outcome.error

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import attrs
+import msgspec
 
 from degrade.core.classify import classify
 from degrade.core.errors import Rejected, WiringError
@@ -45,12 +46,11 @@ class _Entry:
                 f"Toolbox: the model APIs refuse the name {name!r}. Give the function a __name__ of up to 64 ASCII "
                 "letters, digits, underscores and hyphens."
             )
-        documented: Any = fn
-        while isinstance(documented, functools.partial) and "__doc__" not in vars(documented):
-            documented = documented.func
-        description, described = docstrings.split(documented.__doc__)
+        description, described = docstrings.split(_docstring(fn))
         self.about = {"name": name} | ({"description": description} if description else {})
         self.form = Form(fn, name, described)
+        self.schema = msgspec.json.encode(self.form.schema)
+        """Encoded, as decoding is the quickest way to give each request its own copy."""
 
     def is_usable(self) -> bool:
         turn = CURRENT.get().turn
@@ -58,6 +58,14 @@ class _Entry:
 
     def finish(self, outcome: Outcome[Any]) -> Outcome[Any]:
         return attrs.evolve(outcome, notice=None) if self.has_text else outcome
+
+
+def _docstring(fn: Any) -> str | None:
+    """A partial has its class's docstring, which wrappers copy."""
+    inner = inspect.unwrap(fn, stop=lambda each: isinstance(each, functools.partial))
+    if fn.__doc__ == functools.partial.__doc__ and isinstance(inner, functools.partial):
+        return _docstring(inner.func)
+    return fn.__doc__  # type: ignore[no-any-return]
 
 
 class Toolbox:
@@ -80,7 +88,7 @@ class Toolbox:
         """
         if api not in _FORMATS:
             raise ValueError(f"Toolbox.schemas takes one of {', '.join(map(repr, _FORMATS))}, and got {api!r}.")
-        return [_FORMATS[api](entry.about, copy.deepcopy(entry.form.schema)) for entry in self._usable()]
+        return [_FORMATS[api](entry.about, msgspec.json.decode(entry.schema)) for entry in self._usable()]
 
     def call(self, name: str, arguments: str | bytes | Mapping[str, Any] | None = None) -> Outcome[Any]:
         """Run a model's call of a sync tool. Send it the `.text` of the outcome. Only control flow is raised.
