@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import marshal
 import weakref
 from collections.abc import Callable, Hashable
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -18,6 +21,8 @@ from degrade.core.world import log
 
 if TYPE_CHECKING:
     from degrade.pipeline.tool import Tool
+
+LARGE_BYTES = 4096
 
 
 class _Same:
@@ -73,9 +78,18 @@ def key_maker(tool: Tool) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], 
     return cache_key
 
 
+def _shape(value: Any) -> Hashable:
+    """A large list or dict is hashed in C and not kept. Its order then counts, which at worst costs a miss."""
+    if type(value) in (list, dict):
+        with contextlib.suppress(ValueError):  # it holds more than built-in types
+            if len(flat := marshal.dumps(value, 2)) > LARGE_BYTES:  # version 2 ignores which parts are shared
+                return "large", blake2b(flat).digest()
+    return shape(value, _by_identity)
+
+
 def _shapes(parameters: Parameters, values: tuple[Any, ...]) -> list[Hashable]:
     return [
-        _Same(value) if name == parameters.receiver else shape(value, _by_identity)
+        _Same(value) if name == parameters.receiver else _shape(value)
         for name, value in zip(parameters.names, values, strict=True)
         if name not in parameters.contexts
     ]

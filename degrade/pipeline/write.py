@@ -38,7 +38,7 @@ class WriteCall(Call):
     apart = True
     claim: Claim
     arguments: dict[str, Any]
-    """As they were before the body ran."""
+    """For `confirm` and `undo`: as they were before the body ran."""
     performed: bool = False
     """This call held the key, and did not only learn of another's write."""
     has_value: bool = False
@@ -59,7 +59,9 @@ class WriteCall(Call):
 
     async def proceed(self) -> None:
         self._ambient = sys.exception()
-        self.arguments = copy_containers(self.named())
+        self.arguments, policy = self.named(), self.tool.idempotent
+        if policy is not None and (policy.confirm or policy.undo):
+            self.arguments = copy_containers(self.arguments)
         wanted = self.wanted()
         self.claim = Claim(ledger_of(self.world), wanted, self.world.settings.lease, self._encode, self._changed)
         # Seen by the enclosing attempts before we look at them: either they wait for us, or we do not start.

@@ -82,6 +82,8 @@ def test_an_unrecognised_error_opens_the_cache_only_when_asked(mode, box):
         (Model(x=1), Model(x=1), True),
         (Model(x=1), Point(1), False),
         (Query("a"), Query("a"), False),
+        ([1] * 2000, [1] * 2000, True),
+        ([1] * 2000, [1] * 1999 + [True], False),
     ],
 )
 def test_keys_come_from_bound_arguments(mode, any_path, kept, asked, same):
