@@ -115,7 +115,7 @@ class JobWrite(JobCall, WriteCall):
         return isinstance(self.error, errors.InProgress | errors.LedgerError) and not self._spent(0)
 
     async def fall_back(self, failure: Failure) -> None:
-        self.failure = failure  # with the wait that `confirm` needs
+        self.failure: Failure | None = failure  # with the wait that `confirm` needs
         await super().fall_back(failure)
 
 
@@ -141,8 +141,9 @@ def _alerter(tool: Tool) -> Alerter | None:
 
 class ToolRunner:
     def __init__(self, tool: Tool, world: World) -> None:
-        self.tool, self.world = tool, world
-        self.name = tool.name
+        self.tool: Tool = tool
+        self.world: World = world
+        self.name: str = tool.name
 
     @property
     def module(self) -> str:
