@@ -47,10 +47,12 @@ class Worker(Forkable):
 
     def __init__(self, world: World, runners: Callable[[], Mapping[str, Runner]]) -> None:
         super().__init__()
-        self.world, self.runners = world, runners
+        self.world: World = world
+        self.runners = runners
         self.concurrency = 4
         """Jobs at once for each tool, so that one that hangs cannot hold up the others."""
-        self.serving = self.stopping = False
+        self.serving: bool = False
+        self.stopping: bool = False
         self._duty = Duty("degrade-jobs", self._step)
         self._shuffle = random.SystemRandom().shuffle
 
