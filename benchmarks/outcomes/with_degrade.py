@@ -81,10 +81,13 @@ def degrade_decorators(this_shop):
 
     def reply(order_id):
         result = answer(TurnInput(str(order_id), user_id=f"customer {order_id}"))
-        claims = dict(result.value)
-        for tool in WRITES:
-            claims |= {tool: claim for claim, words in _NOTICES.items() if for_user(words, tool) in result.notices}
-        return Reply(result.stage != "template", claims)
+        noticed = {
+            tool: claim
+            for tool in WRITES
+            for claim, words in _NOTICES.items()
+            if for_user(words, tool) in result.notices
+        }
+        return Reply(result.stage != "template", result.value | noticed)
 
     shop.time.start(0, _work)
     yield reply

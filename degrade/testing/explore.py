@@ -11,7 +11,8 @@ import contextlib
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from degrade.core.errors import WiringError
+from degrade.core.errors import Conclusive, Escalated, ToolExecutionError, WiringError
+from degrade.core.failure import Kind
 from degrade.core.world import log
 from degrade.testing import audit
 from degrade.testing.faults import Fail, Fault, Hang, LoseResponse, Outage, RateLimit
@@ -103,6 +104,13 @@ def _healthy(scenario: Scenario, hooks: set[str]) -> Rehearsal:
     if run.error is not None:
         run.error.add_note("degrade: the scenario raised this with no fault injected. Does it make its fakes afresh?")
         raise run.error
+    # Fallbacks cover for a bug too, and a turn that never gets to its writes would pass every schedule.
+    for failure in run.failures():
+        if failure.kind is Kind.BROKEN and not isinstance(failure.error, ToolExecutionError | Conclusive | Escalated):
+            raise WiringError(
+                f"With no fault injected, {failure.tool} raised {type(failure.error).__name__}, which looks like a bug "
+                "in it or in a fake. Mend that first. A fake that is meant to fail can raise ToolExecutionError."
+            ) from failure.error
     return run
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import sqlite3
+import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from degrade.core.clock import Clock
 from degrade.core.errors import LedgerError, WiringError
 from degrade.core.events import Event, Step
+from degrade.core.failure import Failure
 from degrade.core.frames import CURRENT
 from degrade.core.world import runtime
 from degrade.ledger.opening import Ledgers
@@ -150,13 +152,16 @@ class Rehearsal(Injector):
         found = list(audit.repeats(self.runs, healthy))
         if self.error is None:
             found += audit.accounts(self.runs, self.results, self._messages)
-        else:
-            detail = str(self.error).strip().partition("\n")[0] or _source_line(self.error)
-            if isinstance(self.error, AssertionError):
-                found.append(Problem("check", f"The scenario's check failed: {detail}"))
-            else:
-                found.append(Problem("unanswered", f"The scenario raised {type(self.error).__name__}: {detail}"))
+        # A fake may assert inside a tool, where the turn takes it for a failure like any other.
+        for error in (self.error, *(failure.error for failure in self.failures())):
+            if isinstance(error, AssertionError):
+                found.append(Problem("check", f"The scenario's check failed: {_detail(error)}"))
+            elif error is self.error and error is not None:
+                found.append(Problem("unanswered", f"The scenario raised {type(error).__name__}: {_detail(error)}"))
         return tuple(dict.fromkeys(found))
+
+    def failures(self) -> list[Failure]:
+        return [failure for result in self.results for failure in result.reported_failures]
 
 
 def _takes_the_box(scenario: Scenario) -> bool:
@@ -175,7 +180,6 @@ def _run(coroutine: Any) -> object:
     return asyncio.run(coroutine)
 
 
-def _source_line(error: BaseException) -> str:
-    import traceback
-
-    return traceback.extract_tb(error.__traceback__)[-1].line or ""
+def _detail(error: BaseException) -> str:
+    """The message's first line or, for a bare `assert` outside pytest, the source line."""
+    return str(error).strip().partition("\n")[0] or traceback.extract_tb(error.__traceback__)[-1].line or ""

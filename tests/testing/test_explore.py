@@ -253,6 +253,20 @@ def test_a_scenario_that_fails_with_no_fault_raises_its_own_error(mode):
     assert not isinstance(caught.value, FaultsFound)
 
 
+def test_a_bug_that_the_turn_would_cover_for_is_refused(mode):
+    with pytest.raises(degrade.WiringError, match="raised KeyError, which looks like a bug") as caught:
+        explore(agent(mode, mode.fn(lambda text: {}[text])))
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_an_assertion_inside_a_fake_is_not_swallowed(mode):
+    @mode.fn
+    def sms(text):
+        assert text == "wording 1", "sent again"
+
+    assert "check failed: sent again" in str(findings(agent(mode, sms), faults=1)[0])
+
+
 def test_a_scenario_that_differs_from_run_to_run_is_refused(mode):
     scenarios = itertools.cycle([agent(mode), agent(mode, tool(mode, "sms", irreversible))])
     with pytest.raises(degrade.WiringError, match="script its model"):
