@@ -70,8 +70,8 @@ def deliver(alerter: Alerter | None, incident: Incident) -> None:
 def _send_to_url(url: str, incident: Incident) -> None:
     import apprise
 
-    # Sending on this daemon thread: Apprise's own pool would hold up the process's exit.
-    sender: Any = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
+    # Sending on this daemon thread: Apprise's own pool would hold up the exit, and takes no work once it has begun.
+    sender: Any = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
     if not sender.add(url):
         log.error("The alerter's URL is not one that Apprise knows. Check its scheme and tokens.")
         raise DegradeError("bad URL")

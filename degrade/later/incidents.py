@@ -32,6 +32,8 @@ QUIET_SECONDS = 300.0
 MAX_RETRY_WAIT = 300.0
 LEDGER_RETRY_SECONDS = 30.0
 EXIT_GRACE_SECONDS = 3.0
+APPRISE_EXIT_GRACE_SECONDS = 10.0
+"""Longer, as Apprise may have to load its plugins first, and has time limits of its own."""
 
 Change: TypeAlias = Callable[[IncidentRecord], IncidentRecord | None]
 
@@ -44,7 +46,7 @@ class Incidents(Forkable):
         """By identity, the name and the `to=` of each tool whose alerts this process delivers."""
         self._duty = Duty("degrade-alerts", self.deliver_due)
         if world.background:
-            atexit.register(lambda: self._duty.resting.wait(EXIT_GRACE_SECONDS))
+            atexit.register(self._at_exit)
 
     def reset(self) -> None:
         super().reset()
@@ -54,11 +56,17 @@ class Incidents(Forkable):
     def watch(self, routes: dict[str, tuple[str, Alerter | None]]) -> None:
         """Deliver these tools' alerts, those left by an earlier run too."""
         self.routes.update(routes)
-        if any(isinstance(to, str) for _, to in routes.values()):
+        if self._uses_apprise():
             with suppress(RuntimeError):  # Apprise needs this module, which refuses to load once the exit has begun
                 import concurrent.futures.thread  # noqa: F401
         if self.world.background:
             self._duty.wake()
+
+    def _uses_apprise(self) -> bool:
+        return any(isinstance(to or self.world.settings.alerter, str) for _, to in list(self.routes.values()))
+
+    def _at_exit(self) -> None:
+        self._duty.resting.wait(APPRISE_EXIT_GRACE_SECONDS if self._uses_apprise() else EXIT_GRACE_SECONDS)
 
     def report(
         self,

@@ -4,9 +4,13 @@ from typing import Any, Protocol, type_check_only
 @type_check_only
 class _Task(Protocol):
     def s(self) -> object: ...
-    def apply_async(self, args: Sequence[object], *, countdown: float | None, retry: bool) -> object: ...
+    def apply_async(
+        self, args: Sequence[object], *, countdown: float | None, retry: bool, **options: object
+    ) -> object: ...
 
 class Celery:
+    finalized: bool
+    on_after_finalize: Any
     def __init__(
         self,
         main: str | None = None,

@@ -15,6 +15,7 @@ from degrade import (
     OutcomeUnknown,
     RateLimitError,
     ToolExecutionError,
+    TurnFailed,
     TurnInput,
     defers,
     degrades_to,
@@ -203,7 +204,7 @@ def test_failed_undo_that_was_done_by_hand_frees_the_key(command):
         pay("a")
         raise ValueError
 
-    with pytest.raises(Exception, match="ValueError|answer"):
+    with pytest.raises(TurnFailed):
         answer(TurnInput("hi"))
     (failed,) = command("list")
     assert states(command("resolve", failed["id"], "--not-applied")) == ["write undone"]

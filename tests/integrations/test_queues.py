@@ -47,6 +47,7 @@ class Celery:
 
     engine = celery.Celery("app", broker={request.getfixturevalue("redis_url")!r})
     configure(queue=CeleryQueue(engine, sweep_every=SWEEP))
+    engine.conf.beat_schedule = {{}}  # the program's own, which must not take the sweep's place
 """
 
     def start_sweeps(self):
@@ -143,6 +144,7 @@ def test_celery_leaves_a_distant_job_to_the_sweep_and_uses_the_named_queue(redis
     with celery.Celery(broker=redis_url, set_as_current=False) as app, redis.from_url(redis_url) as broker:
         queue = CeleryQueue(app, queue="later")
         queue.send("near", 5), queue.send("far", 3600)
+        app.finalize()
         assert broker.llen("later") == 1 and app.conf.beat_schedule[SWEEP_TASK]["schedule"] == 15
         with pytest.raises(degrade.WiringError, match="sweep_every=0"):
             CeleryQueue(app, sweep_every=0)

@@ -199,6 +199,23 @@ def test_alert_that_did_not_get_through_is_sent_by_the_next_run(programs):
     assert programs.lines() == ["alert"]
 
 
+def test_chat_service_that_never_answers_does_not_keep_the_program_alive(programs):
+    programs.write("""
+    import socket, degrade.later.incidents
+    degrade.later.incidents.APPRISE_EXIT_GRACE_SECONDS = 0.1
+    silent = socket.create_server(("127.0.0.1", 0))
+
+    @escalates(to=f"json://127.0.0.1:{silent.getsockname()[1]}/hook?rto=600")
+    def track():
+        raise ConnectionError
+
+    outcome(track)
+    sending = silent.accept()
+    print([each.name for each in threading.enumerate() if not each.daemon])
+    """)
+    assert programs.run("app.py").stdout == "['MainThread']\n"
+
+
 def test_apprise_alert_leaves_before_the_program_exits(programs, chat):
     programs.write(f"""
     @escalates(to="json://{chat.address}/hook")

@@ -131,6 +131,6 @@ def test_ledger_survives_forks_while_it_is_in_use(programs):
     pay(40)
     sys.exit(any(statuses))
     """)
-    assert programs.run("app.py").stderr == ""
+    assert programs.run("-Wignore:This process", "app.py").stderr == ""  # Python's own warning on fork
     assert sorted(map(int, programs.lines())) == list(range(41))
     assert {record.state for record in programs.records(WriteRecord)} == {"done"}

@@ -44,7 +44,8 @@ SHOP = """
         return outcome(send_sms, "hello").source
 
     if __name__ == "__main__":
-        details = {"b": [1, 1.5, True, None], "a": {"订单", b"x"}, 3: (Speed.FAST, Receipt(1, decimal.Decimal(2), None))}
+        details = {"b": [1, 1.5, True, None], "a": {"订单", b"x"}}
+        details[3] = Speed.FAST, Receipt(1, decimal.Decimal(2), None)
         paid = outcome(pay, "north", 42, details)
         print(paid.source, paid.value)
         print(type(outcome(refund, uuid.UUID(int=5)).error).__name__)

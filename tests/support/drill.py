@@ -25,6 +25,9 @@ APP = """
             raise RateLimitError(None)
         time.sleep(0.003)
         note(n, request_id())
+        if n == {writes} // 3 and not os.path.exists("died"):  # one kill at the worst moment, whatever the others meet
+            note(to="died")
+            os.killpg(os.getpgrp(), signal.SIGKILL)
         time.sleep(0.003)
         return n
 
@@ -54,8 +57,7 @@ def drill(programs, worker, dedupes, set_up="    __name__ == '__main__' and defe
     assert done | unknown == set(range(WRITES)) and done <= set(effects), "a write was lost"
     assert set(map(int, programs.lines("told"))) == set(range(WRITES))
     assert not (dedupes and unknown)
-    interrupted = unknown or [job for job in programs.records(JobRecord) if job.attempts > 1]
-    assert kills >= KILLS // 2 and interrupted, "no kill met a running job, so this has shown nothing"
+    assert kills >= KILLS // 2 and (len(sent) > WRITES if dedupes else WRITES // 3 in unknown)
 
 
 def _drain(programs, start, midway):
