@@ -9,7 +9,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.sessions = ["lint", "types", "tests", "package"]
 
 ROOT = Path(__file__).parent.resolve()
-OLDEST_MYPY = "mypy==1.15.0"
+OLDEST_MYPY = "mypy==1.19.0"
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4", "--dist=worksteal")
 
 
@@ -67,7 +67,7 @@ def lowest(session: nox.Session) -> None:
 def oldest_mypy(session: nox.Session) -> None:
     """The plugin's cases on the oldest mypy that it supports."""
     session.install("-e", ".[test]", OLDEST_MYPY)
-    session.run(*PYTEST, "tests/wiring")
+    session.run(*PYTEST, "tests/wiring/test_plugin.py")
 
 
 @nox.session

@@ -15,6 +15,7 @@ from degrade.core.failure import Kind
 from degrade.core.messages import CHINESE, ENGLISH, Messages
 from degrade.core.numbers import check_numbers
 from degrade.core.policies import Alerter
+from degrade.core.signatures import is_async
 from degrade.core.world import Queue, runtime
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "ledger": _ledger,
     "observers": _observers,
     "errors": _errors,
-    "owner": lambda value: _require(callable(value), value, "owner= takes a function that returns the owner."),
+    "owner": lambda value: _require(callable(value) and not is_async(value), value, "owner= takes a sync function."),
     "messages": _messages,
     "alerter": _alerter,
     "queue": lambda value: _require(hasattr(value, "send"), value, "queue= takes a Procrastinate or Celery adapter."),

@@ -138,6 +138,12 @@ class Breaker(Forkable, pybreaker.CircuitBreakerListener):
             self.in_flight += 1
         return ticket
 
+    def honours(self, ticket: Ticket | None) -> bool:
+        """Whether an attempt holds the probe or a limited place, which the calls inside it then share."""
+        if ticket is None or self.now() < self.held_until:
+            return False
+        return ticket is self.probe or (ticket is self.ticket and self.limits.max_concurrency is not None)
+
     def open_refusal(self) -> Refusal:
         wait = self.probes_at - self.now()
         return Refusal("is open", wait if 0 < wait < math.inf else None)

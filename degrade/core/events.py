@@ -14,7 +14,7 @@ from degrade.core.failure import Kind
 class Step(StrEnum):
     """The name of an event. Comments list the fields that it sets besides `tool`, `turn` and the ids."""
 
-    TURN_STARTED = "turn_started"  # state: "streaming" if it is
+    TURN_STARTED = "turn_started"
     STAGE_ENTERED = "stage_entered"  # source: each stage after the primary one
     TURN_ENDED = "turn_ended"  # duration, attempt: how many, source: stage, state: status, the last failure
     CALL_STARTED = "call_started"

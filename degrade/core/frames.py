@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from degrade.core.errors import DegradeError
-from degrade.core.values import digest
+from degrade.core.errors import DegradeError, WiringError
+from degrade.core.values import PLAIN, by_state, digest, shape
 from degrade.core.world import runtime
 
 if TYPE_CHECKING:
@@ -28,7 +28,14 @@ class Origin:
 
 
 def user(identity: object) -> str | None:
-    return None if identity is None else digest(("user", identity))
+    if identity is None:
+        return None
+    if type(identity) not in PLAIN and shape(identity, by_state) == (type(identity).__qualname__,):
+        raise WiringError(
+            f"A {type(identity).__qualname__} cannot be an owner: it has no state that tells one from another. Have "
+            "scope= or configure(owner=) return the user's id."
+        )
+    return digest(("user", identity))
 
 
 class Beneath:
@@ -44,6 +51,8 @@ class Beneath:
         """By tool, the last call that gave something other than a fresh result."""
         self.retried: deque[BaseException] = deque(maxlen=64)
         """Errors that have had their retries."""
+        self.raised: deque[tuple[Any, BaseException]] = deque(maxlen=64)
+        """Inside a write: the errors that other tools raised, each with its tool."""
 
 
 class Frame:
@@ -60,6 +69,8 @@ class Frame:
     write: Any = None
     """The nearest enclosing write."""
     request_id: str | None = None
+    ticket: Any = None
+    """What a circuit let this attempt in on, while it runs."""
     tried: dict[Any, Any] | None = None
     """On an alternative's frame: the tools that have failed on the way here, each with its call if it has one."""
     deadline: float | None = None

@@ -22,6 +22,7 @@ class Messages:
     undo_failed: str = "“{tool}” was done, and we could not take it back."
     stands: str = "“{tool}” was done, so there is no need to ask again."
     alerted: str = "“{tool}” failed, and our team has been alerted."
+    cut_short: str = "This answer broke off, and is not complete."
     unavailable: str = "“{tool}” is not available right now."
 
     # What a model reads in place of a result.
@@ -86,6 +87,7 @@ CHINESE: Messages = Messages(
     undo_failed="“{tool}”已经执行，且未能撤销。",
     stands="“{tool}”已经完成，无需再次提交。",
     alerted="“{tool}”执行失败，我们已通知工作人员。",
+    cut_short="回答中断了，内容并不完整。",
     unavailable="“{tool}”暂时不可用。",
     done="已完成。",
     notice="[请告知用户：{notice}]",

@@ -68,6 +68,8 @@ class World:
         self.observers: tuple[Observer, ...] = ()
         self.interceptors: tuple[Interceptor, ...] = ()
         self.default_ledger: Callable[[], str] | None = None
+        self.turns: set[int] = set()
+        """The turns that are running."""
         self.services: dict[Callable[[World], Any], Any] = {}
         self.states: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 

@@ -107,7 +107,7 @@ class Attempts:
                 return self.turn_away(admitted)
             ticket = admitted
         frame, started = self.parent.child(), 0.0
-        frame.call = self
+        frame.call, frame.ticket = self, ticket
         try:
             body = self.enter(frame)
         except BaseException:
@@ -127,6 +127,8 @@ class Attempts:
             return CircuitOpen(f"{self.tool.name} was not called: {MAX_STRAGGLERS} earlier calls still hang.")
         if live.breaker is None:
             return None
+        if live.breaker.free_pass is None and any(live.breaker.honours(each.ticket) for each in self.parent.lineage()):
+            return None  # part of a call that this circuit has let in: turning it away would fail every probe
         while True:
             answer: Any = live.breaker.free_pass or live.breaker.admit()
             if not hasattr(answer, "why"):
@@ -197,6 +199,7 @@ class Attempts:
         return failure
 
     def _tell_circuit(self, frame: Frame, ticket: Ticket | None, failure: Failure | None, ran: bool = True) -> None:
+        frame.ticket = None
         breaker, straggler, stragglers = self.live.breaker, frame.straggler, self.live.stragglers
         if straggler is not None:
             stragglers.add(straggler)

@@ -17,7 +17,7 @@ from degrade.core.frames import Frame, user
 from degrade.core.signatures import Parameters
 from degrade.core.threads import Forkable
 from degrade.core.values import PLAIN, asks_for_input, restore, shape, snapshot
-from degrade.core.world import log
+from degrade.core.world import log, runtime
 
 if TYPE_CHECKING:
     from degrade.pipeline.tool import Tool
@@ -65,6 +65,8 @@ def key_maker(tool: Tool) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], 
             values = bind(*args, **kwargs)
             if scope is None:
                 owner = None if shared else parent.owner()
+                if owner is None and runtime.world.turns and not shared:
+                    return None  # it may be any running turn's, on a thread that was not given its context
             elif (owner := user(scope(parameters.named(args, kwargs))) or parent.owner()) is None:
                 return None  # the tool has owners, and this call's is not known
             for value in values:

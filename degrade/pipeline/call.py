@@ -39,6 +39,11 @@ class Call(Attempts):
     age: float | None = None
     notices: tuple[str, ...] = ()
     """Sentences that the user is owed, wherever the result goes."""
+    lasting: tuple[str, ...] = ()
+    """Those of them that are owed even if the result is not used: of a queued job, or of an alert."""
+    concluded: bool = False
+    degrading: bool = False
+    """Its alternatives are running."""
     remark: str | None = None
     """A sentence about this outcome alone."""
     skipped: tuple[str, ...] = ()
@@ -120,7 +125,8 @@ class Call(Attempts):
 
     def refusal(self) -> BaseException | None:
         earlier = self.parent.tried.get(self.tool) if self.parent.tried else None
-        if earlier is not None and earlier.has_arguments_of(self):  # a cycle of alternatives has come round
+        # A cycle of alternatives has come round, or two of them lead to the same tool.
+        if earlier is not None and (earlier.degrading or earlier.error) and earlier.has_arguments_of(self):
             return earlier.failure.error  # type: ignore[no-any-return]
         return None if self.parent.turn is None else self.parent.turn.refusal(self)
 
@@ -190,6 +196,7 @@ class Call(Attempts):
             self.source = Source.ESCALATED
         elif self.remark is None and type(error) in _REMARKS:
             self.remark = self.say(_REMARKS[type(error)])
+        self.lasting = self.notices
 
     def _finish(self, started: float, failure: Failure | None) -> None:
         if self.observers is not None:
@@ -201,6 +208,10 @@ class Call(Attempts):
                 earlier = beneath.degraded.get(self.tool.name)
                 if earlier is None or (earlier.age or 0.0) <= (self.age or 0.0):  # the oldest data counts
                     beneath.degraded[self.tool.name] = self
+        if self.parent.write is not None and self.error is not None and not (failure and failure.kind is Kind.CONTROL):
+            for beneath in self.parent.reports():
+                beneath.raised.append((self.tool, self.error))
+        self.concluded = True
         if self.parent.turn is not None:
             self.parent.turn.record(self, failure)
 

@@ -33,8 +33,12 @@ def covers(on: On | None, kinds: frozenset[Kind], failure: Failure) -> bool:
 
 async def descend(call: Call, failure: Failure) -> None:
     tool, error = call.tool, failure.error
-    if tool.alternatives and await _alternatives(call, failure):
-        return
+    if tool.alternatives:
+        call.degrading = True
+        ended = await _alternatives(call, failure)
+        call.degrading = False
+        if ended:
+            return
     if tool.cache is not None and _applies(call, "cache", tool.cache.on, OUTAGES, failure) and _cache(call, failure):
         return
     if (deferred := await defer(call, failure)) is not None:
@@ -50,7 +54,7 @@ async def descend(call: Call, failure: Failure) -> None:
         if tool.is_generator:
             value, _ = await call.port.run(call.parent.child(), opener(lambda: value or (), tool.is_async), (), {})
         _answer(call, Source.DEFAULT, value, failure)
-        call.remark = call.say("default")
+        call.remark, call.notices = None, (call.say("default"), *call.notices)
 
 
 def _applies(call: Call, layer: str, on: On | None, kinds: frozenset[Kind], failure: Failure) -> bool:
@@ -83,8 +87,8 @@ def _fell_back(call: Call, source: Source, failure: Failure) -> None:
 async def _alternatives(call: Call, failure: Failure) -> bool:
     """True when the call has ended, with a value or with an error that nothing may stand in for."""
     tried = call.parent.tried or {}
-    if call.tool in tried:
-        return False  # a strategy called this tool again, with other arguments
+    if call.tool in tried and (tried[call.tool] is None or tried[call.tool].degrading):
+        return False  # its own strategy called this tool again, with other arguments
     tried[call.tool] = call
     for policy in call.tool.alternatives:
         if call.detour is not None:

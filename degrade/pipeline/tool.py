@@ -37,7 +37,7 @@ GUARDED: weakref.WeakSet[Tool] = weakref.WeakSet()
 class Live:
     """What one tool has learnt in one world."""
 
-    __slots__ = ("breaker", "budget", "cache", "loop", "resumed_in", "stragglers", "world")
+    __slots__ = ("breaker", "budget", "cache", "loop", "resumed_in", "stragglers", "warned", "world")
 
     def __init__(self, world: object, breaker: Breaker | None = None, cache: LastGood | None = None) -> None:
         self.world: object = world
@@ -45,6 +45,7 @@ class Live:
         self.cache: LastGood | None = cache
         self.budget: RetryBudget = RetryBudget()
         self.stragglers: set[object] = set()
+        self.warned: bool = False
         self.loop: Any = None
         """The event loop that last called an async tool that defers."""
         self.resumed_in: int | None = None

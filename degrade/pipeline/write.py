@@ -11,27 +11,23 @@ from typing import Any
 import attrs
 
 from degrade.core import errors
-from degrade.core.classify import classify, is_evidence, matches
+from degrade.core.classify import classify
 from degrade.core.events import Step, Stop
 from degrade.core.failure import Failure, Kind
 from degrade.core.frames import Frame, detached, user
 from degrade.core.messages import date
 from degrade.core.threads import LEDGER_IO
 from degrade.core.values import asks_for_input, copy_containers
-from degrade.core.world import log, log_fault, new_id
+from degrade.core.world import log, new_id
 from degrade.ledger import codec
 from degrade.ledger.opening import ledger_of
 from degrade.ledger.records import WriteRecord
 from degrade.ledger.records import WriteState as S
-from degrade.pipeline import fallbacks
+from degrade.pipeline import doubt, fallbacks
 from degrade.pipeline.call import Call
 from degrade.pipeline.outcome import Source
-from degrade.pipeline.ports import Port
 from degrade.writes import states
 from degrade.writes.claims import Claim
-
-CONFIRM_SECONDS = 30.0
-"""The time limit of `confirm`, for a tool that has none."""
 
 
 class WriteCall(Call):
@@ -42,6 +38,8 @@ class WriteCall(Call):
     performed: bool = False
     """This call held the key, and did not only learn of another's write."""
     has_value: bool = False
+    kept: Any = None
+    """For `undo`: the result as it was before its caller could change it."""
     in_body: bool = False
     delegate: WriteCall | None = None
     """The alternative's write."""
@@ -93,6 +91,13 @@ class WriteCall(Call):
             scope = policy.scope if policy else None
             owner = (scope and user(tool.picker(scope)(self.arguments))) or self.parent.owner()
         turn = origin.turn if origin else None
+        if origin is None and policy is None and self.world.turns and not self.live.warned:
+            self.live.warned = True
+            log.warning(
+                "%s was called outside a turn while one is running. If that turn called it, on a thread of yours, "
+                "a retry will send it again: submit contextvars.copy_context().run to the thread.",
+                tool.name,
+            )
         return WriteRecord(
             id=record_id,
             tool=tool.identity,
@@ -188,18 +193,18 @@ class WriteCall(Call):
 
     async def _first_attempt(self) -> Failure | None:
         if self.claim.doubt and self.confirm:  # an earlier caller's
-            doubt = await self._resolve(Failure(self.unknown(None), Kind.TRANSIENT, tool=self.tool.name))
-            if doubt is None:
+            failure = await doubt.resolve(self, Failure(self.unknown(None), Kind.TRANSIENT, tool=self.tool.name))
+            if failure is None:
                 self._mark_replayed(self.claim.record)
                 return None
             if self.claim.doubt and not self.resends:
-                return doubt
+                return failure
         return await self.attempt()
 
     async def attempt(self) -> Failure | None:
         failure = await super().attempt()
         if failure is not None and self.claim.doubt:
-            return await self._resolve(failure)
+            return await doubt.resolve(self, failure)
         self.has_value = failure is None
         return failure
 
@@ -235,60 +240,11 @@ class WriteCall(Call):
             if self.delegate is not None and self.delegate.took_it():
                 self.unsafe: str | None = f"{self.delegate.tool.name} has taken the write"
             return failure
-        declared = [policy.not_applied for policy in (self.tool.idempotent, self.tool.irreversible) if policy]
-        not_applied = not (frame.straggler or frame.abandoned or self.unsafe or self.conclusive) and (
-            is_evidence(failure, self._ambient) or any(matches(on, failure, every=True) for on in declared)
-        )
+        not_applied = doubt.is_not_applied(self, frame, failure, self._ambient)
         if not not_applied:
-            self.claim.suspect(frame.straggler)
+            self.claim.suspect(doubt.judged(self, frame.straggler))
         self.in_body = False
         return attrs.evolve(failure, maybe_applied=not not_applied)
-
-    async def _resolve(self, failure: Failure) -> Failure | None:
-        """Look for a way out of the doubt. None means that the write happened, and `value` is set."""
-        for _ in range(3):  # a body that runs late starts the settling time again
-            limit, left = (
-                self.tool.timeout.seconds if self.tool.timeout else CONFIRM_SECONDS,
-                self.parent.time_left(),
-            )
-            if (
-                unsettled := await self.inquire(self.port, max(1.0, limit if left is None else min(limit, left)))
-            ) is None:
-                return None if self.has_value else failure
-            if unsettled <= 0:
-                self.claim.doubt = False
-                return attrs.evolve(failure, maybe_applied=False)
-            waiting = attrs.evolve(failure, retry_after=max(unsettled, failure.retry_after or 0.0))
-            if super().reason_to_stop(failure) is not None or not self.fits(unsettled, unsettled):
-                break
-            await self.wait(waiting, unsettled)
-        return waiting
-
-    async def inquire(self, port: Port, limit: float) -> float | None:
-        """Ask `confirm`. Returns the seconds until its "nothing" counts, or None if it gave no such answer."""
-        claim, policy = self.claim, self.tool.idempotent
-        if claim.late is None and policy is not None and policy.confirm is not None:
-            # Taken before the question: an answer from before the settling time proves nothing.
-            unsettled = await port.io(functools.partial(claim.unsettled, policy.settle))
-            picker, frame = self.tool.picker(policy.confirm), self.aside()
-            args, kwargs = picker.arguments(self.arguments)
-            found, error = await port.callback(frame, picker.bound(self.arguments), args, kwargs, limit)
-            if error is not None:
-                if classify(error).kind is Kind.CONTROL:
-                    raise error
-                log_fault(f"the confirm of {self.tool.name}", error)
-            elif frame.beneath is not None and any(
-                c.source is not Source.ALTERNATIVE for c in frame.beneath.degraded.values()
-            ):
-                log.warning("%s: its confirm used a cached or default value, which proves nothing.", self.tool.name)
-            elif found is not None and (found is not False or self.tool.parameters.hints["return"] is bool):
-                plain_yes = found is True and self.tool.parameters.hints["return"] in (type(None), Any)
-                self.value, self.has_value = None if plain_yes else found, True
-            elif claim.late is None and not self.resends:
-                return unsettled
-        if claim.late is not None and not self.has_value:
-            (self.value,), self.has_value = claim.late, True
-        return None
 
     def aside(self) -> Frame:
         """A frame for `confirm` or `undo`, which run even when the turn's tools may not."""
@@ -345,6 +301,7 @@ class WriteCall(Call):
         if not claim.held:
             return
         if self.has_value and not asks_for_input(self.value):
+            self.kept = copy_containers(self.value) if self.tool.idempotent and self.tool.idempotent.undo else None
             return claim.complete(self.value)
         if self.in_body and not self.has_value:  # interrupted before its failure was looked at
             claim.suspect(None)

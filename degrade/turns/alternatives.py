@@ -37,9 +37,8 @@ def route(
         or tool.escalate
         or tool.is_async != primary.is_async
     ):
-        # An undecorated executor is held to the turn's own `@fails_if`.
         body = alt if primary.is_generator or picker.is_async or not primary.is_async else _awaitable(alt)
-        tool = Tool(body, (primary.fails_if,) if primary.fails_if else ())
+        tool = Tool(body)
         if primary.is_generator:
             tool.is_generator, tool.is_async = True, primary.is_async
     return tool, args, kwargs

@@ -12,8 +12,10 @@ import attrs
 
 from degrade.core.errors import InProgress, ToolsDisabled, WriteConflict
 from degrade.core.failure import Failure, Trait
+from degrade.core.signatures import underlying
+from degrade.core.values import holds_iterator
 from degrade.pipeline.call import Call
-from degrade.pipeline.outcome import FRESH, Outcome, Source
+from degrade.pipeline.outcome import FRESH, Outcome
 from degrade.turns.inputs import TurnInput
 
 if TYPE_CHECKING:
@@ -93,9 +95,10 @@ class Attempt:
             self.paused = True
         elif call.source not in FRESH:
             ladder.troubled = True
-            if call.error is not None or call.source is Source.DEFAULT:
-                ladder.owed.update(dict.fromkeys(call.notices))
-        if not self.sealed and (call.offered or call.parent.call is ladder.call):
+            ladder.owed.update(dict.fromkeys(call.lasting))
+        # A call inside another reaches the executor through that one, unless it is a generator that has moved on.
+        outer = call.parent.call
+        if not self.sealed and (call.offered or outer is ladder.call or (isinstance(outer, Call) and outer.concluded)):
             ladder.given.append(Given(call, call.outcome(), call.world.clock.time(), self))
 
     async def admit_write(self, call: WriteCall) -> None:
@@ -121,17 +124,22 @@ class Attempt:
                     f"{call.tool.name} was not carried out: it has already run in this turn, and cannot be taken "
                     "back. To allow calls that are really different, give it a key with @idempotent."
                 )
-            self._check_receiver(call)
+            self._check_lookalike(call)
             journal.keyless.append(call)
 
-    def _check_receiver(self, call: WriteCall) -> None:
-        """Instances share a method's keys, so another instance's write would pass for a repeat, and be lost."""
-        receiver = call.arguments.get("self")
+    def _check_lookalike(self, call: WriteCall) -> None:
+        """What a key cannot see would make a different write pass for a repeat, and be lost in silence."""
         for entry in list(self.entries):
             other = entry.call
             same = other.claim.wanted.id == call.claim.wanted.id and other.took_it()
-            if same and other.arguments.get("self") is not receiver:
+            if same and any(a is not b for a, b in zip(_unseen(call), _unseen(other), strict=False)):
                 raise WriteConflict(
-                    f"{call.tool.name} was not carried out: another instance made the same call in this turn. To "
-                    'tell instances apart, give it a key such as @idempotent(key="self.id", within="turn").'
+                    f"{call.tool.name} was not carried out: this turn made a call that differs only in its instance, "
+                    'closure or open file. To tell them apart, give it a key: @idempotent(key=..., within="turn").'
                 )
+
+
+def _unseen(call: WriteCall) -> list[object]:
+    parameters, named = call.tool.parameters, call.arguments
+    streams = [named[name] for name in parameters.data if holds_iterator([named[name]])]
+    return [underlying(call.tool.fn), named.get(parameters.receiver or "self"), *streams]

@@ -9,7 +9,8 @@ from degrade.core.events import Step, Stop
 from degrade.core.failure import Failure, Kind, Trait
 from degrade.core.frames import Frame
 from degrade.core.policies import Retry
-from degrade.pipeline.attempts import Attempts
+from degrade.core.threads import Result
+from degrade.pipeline.attempts import Attempts, refusal_of
 from degrade.pipeline.streams import opener
 from degrade.pipeline.tool import Tool
 from degrade.turns.inputs import TurnInput
@@ -78,6 +79,13 @@ class Executor(Attempts):
     def limit(self) -> float | None:
         limits = (super().limit(), self.ladder.policy.timeout_per_attempt)
         return min((each for each in limits if each is not None), default=None)
+
+    def judge(self, frame: Frame, ticket: Any, result: Result, started: float = 0.0) -> Failure | None:
+        if (
+            result[1] is None and self is not self.ladder.primary
+        ):  # an alternative is held to the turn's `@fails_if` too
+            result = result[0], refusal_of(self.ladder.tool.fails_if, self.tool.name, result[0])
+        return super().judge(frame, ticket, result, started)
 
     def assess(self, frame: Frame, failure: Failure) -> Failure:
         return failure  # a turn goes on past what would end a tool

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 SESSION_NOTES = 10
 
 
+def _state(call: WriteCall) -> WriteState:
+    return _state(call.delegate) if call.delegate and call.claim.state is WriteState.DELEGATED else call.claim.state
+
+
 class Journal:
     """Methods that say so block on the ledger. Turns that run inside this one share it."""
 
@@ -54,13 +58,13 @@ class Journal:
             return
         where = "session = ? AND turn <> ? ORDER BY created_at DESC LIMIT ?"
         found = self.ledger.select(WriteRecord, where, self.origin.session, self.id, SESSION_NOTES)
-        self.session = self._standing(found[::-1])
+        self.session = self._standing([record for record in found[::-1] if record.via is None])
         record = self.ledger.get(TurnRecord, self.id)
         if record is not None and (record.state is TurnState.ENDED or not self.open()):
             self._recall(record)
 
     def _standing(self, records: list[WriteRecord]) -> list[tuple[WriteState, WriteRecord]]:
-        pairs = [(look(self.ledger, record, lasting=True)[0], record) for record in records if record.via is None]
+        pairs = [(look(self.ledger, record, lasting=True)[0], record) for record in records]
         return [pair for pair in pairs if pair[0] is not WriteState.FREE]
 
     def _recall(self, record: TurnRecord) -> None:
@@ -134,7 +138,7 @@ class Journal:
     def _keyless_runs(self) -> list[tuple[str, str, WriteState]]:
         """Each keyless write that has happened or may have: its tool, its id and its state."""
         runs = [(record.tool, record.id, state) for state, record in self.earlier if not record.key]
-        runs += [(call.tool.identity, call.claim.wanted.id, call.claim.state) for call in list(self.keyless)]
+        runs += [(call.tool.identity, call.claim.wanted.id, _state(call)) for call in list(self.keyless)]
         return [run for run in runs if run[2] not in states.TAKEABLE]
 
     def bar(self) -> None:

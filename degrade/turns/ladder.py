@@ -12,19 +12,20 @@ from degrade.core.classify import classify, matches
 from degrade.core.errors import LedgerError, WiringError
 from degrade.core.events import Step
 from degrade.core.failure import Failure, Kind, Trait
-from degrade.core.frames import CURRENT, Origin, detached, user
+from degrade.core.frames import Origin, detached
 from degrade.core.policies import NOTHING, Alternative, Retry
 from degrade.core.threads import LEDGER_IO
-from degrade.core.values import copy_containers, digest
+from degrade.core.values import copy_containers
 from degrade.core.world import log, log_fault, new_id, runtime
 from degrade.pipeline.ports import AWAITING, BLOCKING
 from degrade.pipeline.tool import DURABLE, Tool
-from degrade.turns import notes
+from degrade.turns import notes, standing
 from degrade.turns.alternatives import route
 from degrade.turns.attempt import Attempt, Entry, Given
 from degrade.turns.executors import Executor
 from degrade.turns.inputs import TurnInput
-from degrade.turns.result import Effect, Stage, Status, TurnResult, moved
+from degrade.turns.origins import origin_of, parent_of
+from degrade.turns.result import Stage, Status, TurnResult, moved
 from degrade.turns.state import History
 
 if TYPE_CHECKING:
@@ -42,16 +43,6 @@ JOURNAL_SECONDS = 2.0
 """How long a turn waits to learn of earlier writes. If it cannot, its first write finds out."""
 
 
-def origin_of(inp: TurnInput, outer: Origin | None) -> Origin:
-    """A turn inside another is part of it: its writes belong to the outer turn, whose retry would repeat them."""
-    owner = user(inp.user_id or None)
-    if outer is not None and outer.turn is not None:
-        return Origin(owner or outer.owner, outer.turn, outer.session, inp.turn_id)
-    turn = digest(("turn", inp.user_id, inp.session_id, inp.turn_id))
-    session = digest(("session", inp.user_id, inp.session_id)) if inp.session_id or owner else turn
-    return Origin(owner or session, turn, session, inp.turn_id)
-
-
 class Ladder:
     def __init__(self, tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         assert tool.turn is not None
@@ -65,10 +56,10 @@ class Ladder:
         self.options: Turn = tool.turn
         self.policy: FallbackPolicy = tool.turn.policy
         self.world: World = runtime.world
-        self.parent: Frame = CURRENT.get()
+        self.parent: Frame = parent_of(inp)
         self.port: Port = AWAITING if tool.is_async else BLOCKING
         outer = self.parent.turn
-        self.origin: Origin = origin_of(inp, self.parent.origin if outer else None)
+        self.origin: Origin = origin_of(inp, self.parent)
         self.observers: tuple[Observer, ...] = (outer.observers if outer else ()) + (
             (tool.turn.observer,) if tool.turn.observer else ()
         )
@@ -86,7 +77,8 @@ class Ladder:
         self.last_failure: Failure | None = None
         self.shrink_context = False
         self.troubled: bool = False
-        self.streamed = False
+        self.ended: bool = False
+        self.streamed: bool = False
         """The user has seen part of the last attempt's answer."""
         self.owed: dict[str, None] = {}
         self.given: list[Given] = []
@@ -104,7 +96,8 @@ class Ladder:
 
     async def descend(self) -> None:
         """Sets `stage` and `value`, if any step answers. Only control flow is raised, after its rollback."""
-        self.primary.emit(Step.TURN_STARTED, state="streaming" if self.tool.is_generator else None)
+        self.primary.emit(Step.TURN_STARTED)
+        self.world.turns.add(id(self))
         try:
             await self._load()
             if not await self._ask_models() and self.policy.enable_graceful_degradation:
@@ -205,7 +198,7 @@ class Ladder:
     async def answer_without_model(self, partial: bool = True) -> None:
         if partial and self.options.partial is not None:
             self._enter(Stage.PARTIAL)
-            outcomes = tuple(given.outcome for given in self.standing() if given.outcome.ok)
+            outcomes = tuple(given.outcome for given in standing.results(self) if given.outcome.ok)
             if (
                 value := await self._call_back("partial", self.options.partial, self._input(True), outcomes)
             ) is not None:
@@ -221,9 +214,11 @@ class Ladder:
 
     async def _call_back(self, what: str, fn: Any, *args: Any) -> Any:
         """Run the user's code outside any attempt, with writes off. Its failure is reported, and gives None."""
+        share = None if self.policy.deadline is None else RESERVE * self.policy.deadline
+        limit = min((max(1.0, each) for each in (share, self.policy.timeout_per_attempt) if each), default=None)
         frame = detached(self.origin)
         frame.turn = Attempt(self, attrs.evolve(self.inp, skip_tool_calls=True))
-        value, error = await self.port.callback(frame, fn, args, {})
+        value, error = await self.port.callback(frame, fn, args, {}, limit)
         if error is not None:
             self._report(what, error)
         return value
@@ -279,6 +274,7 @@ class Ladder:
             await self._close(paused)
 
         if isinstance(error, GeneratorExit):  # the task is being destroyed, and may await nothing more
+            self.world.turns.discard(id(self))
             if self.journal is not None and self.parent.turn is None:
                 LEDGER_IO.submit(functools.partial(self.journal.close, False))
             return
@@ -288,7 +284,8 @@ class Ladder:
             self._announce(Status.PAUSED if paused else Status.FAILED, failure)
 
     async def _close(self, paused: bool) -> None:
-        journal = self.journal
+        self.ended, journal = True, self.journal
+        self.world.turns.discard(id(self))
         if journal is not None and self.parent.turn is None and not journal.close_unused():
             await self.port.io(functools.partial(journal.close, paused))
 
@@ -308,22 +305,23 @@ class Ladder:
             await self._close(paused)
         if self.stage is None or paused:
             status = Status.PAUSED if paused else Status.FAILED
+        elif self.stage is Stage.PRIMARY:
+            status = Status.PARTIAL if self.troubled else Status.SUCCESS
         else:
-            status = (
-                Status.DEGRADED
-                if self.stage is not Stage.PRIMARY
-                else Status.PARTIAL
-                if self.troubled
-                else Status.SUCCESS
-            )
+            status = Status.DEGRADED
         self.move(status)
         failure = None if self.stage is Stage.PRIMARY else self.last_failure
         self._announce(status, failure)
-        effects = self.effects()
+        effects = standing.effects(self)
+        owed = [notice for given in standing.used(self) for notice in given.call.notices] + list(self.owed)
+        if (outer := self.parent.turn) is not None:  # its executor may pass on the value alone
+            outer.ladder.owed.update(dict.fromkeys(owed))
+            outer.ladder.failures.update(self.failures)
+            outer.ladder.troubled |= status is not Status.SUCCESS
         result: TurnResult[Any] = TurnResult(
             value=self.value,
             stage=self.stage,
-            notices=notes.notices_for(self, self._used(), effects, by_model),
+            notices=notes.notices_for(self, owed, effects, by_model),
             error=failure.error if failure else None,
             attempt_count=self.attempts,
             reported_failures=tuple(self.failures.values()),
@@ -333,35 +331,6 @@ class Ladder:
         if status is Status.FAILED and not self.policy.enable_graceful_degradation:
             raise result.failure() from result.error
         return result
-
-    def _used(self) -> list[Given]:
-        """The results that the answer may rest on."""
-        if self.stage in (Stage.NO_TOOLS, Stage.PARTIAL):
-            return self.standing()
-        answered = self.stage in (Stage.PRIMARY, Stage.ALTERNATIVE) or self.streamed
-        return [given for given in self.standing() if answered and given.attempt is self.attempt]
-
-    def standing(self) -> list[Given]:
-        """The results that are still true: not undone, and not since read again."""
-        undone: set[str] = set()
-        if self.entries:
-            from degrade.turns.rollback import undone_requests
-
-            undone = undone_requests(self.entries)
-        latest: dict[object, Given] = {}
-        for given in list(self.given):
-            call = given.call
-            if not any(write.claim.record.request_id in undone for write in call.writes):
-                same = given.outcome.ok and (call.writes[0].claim.record.id if call.tool.claims else call.cache_key)
-                latest[(call.tool, call.offered, same) if same else given] = given
-        return list(latest.values())
-
-    def effects(self) -> tuple[Effect, ...]:
-        if self.journal is None or not (self.entries or self.journal.earlier):
-            return ()
-        from degrade.turns.rollback import effects
-
-        return effects(self.entries, self.journal)
 
     def move(self, to: Status) -> None:
         self.trace = moved(self.trace, to)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from degrade.core.classify import classify, reason
 from degrade.core.errors import Conclusive, ToolsDisabled
 from degrade.core.messages import date, for_user
 from degrade.pipeline.tool import GUARDED
+from degrade.turns import standing
 from degrade.turns.attempt import Given
 from degrade.turns.result import Effect, EffectState
 
@@ -63,7 +64,7 @@ def _notes(ladder: Ladder, no_tools: bool) -> Iterator[str]:
             why = quoted(reason(classify(outcome.error)), REASON_LENGTH)
             yield messages.note_tool_failed.format(tool=name, reason=why)
     yield from _effects(ladder)
-    yield from _results(ladder, [given for given in ladder.standing() if _is_shown(given, no_tools)])
+    yield from _results(ladder, [given for given in standing.results(ladder) if _is_shown(given, no_tools)])
     if no_tools:
         yield messages.note_no_tools
     elif GUARDED:
@@ -76,7 +77,7 @@ def _effects(ladder: Ladder) -> Iterator[str]:
     """Arguments stay out of notes, so one tool's writes that ended differently are told apart by their order."""
     messages = ladder.world.settings.messages
     by_tool: dict[str, dict[str, EffectState]] = {}
-    for effect in ladder.effects():
+    for effect in standing.effects(ladder):
         by_tool.setdefault(effect.tool, {})[effect.id] = effect.state
     for tool, states in by_tool.items():
         for number, state in enumerate(states.values(), 1):
@@ -113,9 +114,9 @@ def _results(ladder: Ladder, shown: list[Given]) -> list[str]:
     return notes[::-1]
 
 
-def notices_for(ladder: Ladder, used: Iterable[Given], effects: tuple[Effect, ...], by_model: bool) -> tuple[str, ...]:
+def notices_for(ladder: Ladder, owed: list[str], effects: tuple[Effect, ...], by_model: bool) -> tuple[str, ...]:
     messages = ladder.world.settings.messages
-    notices = [notice for given in used for notice in given.call.notices] + list(ladder.owed)
+    notices = list(owed)
     for effect in effects:
         if effect.state in _NOTICES:
             notices.append(for_user(getattr(messages, _NOTICES[effect.state]), effect.tool))

@@ -6,11 +6,16 @@ import functools
 import time
 from typing import TYPE_CHECKING
 
+import attrs
+
 from degrade.core.classify import classify
-from degrade.core.errors import LedgerError
+from degrade.core.errors import LedgerError, WriteConflict
+from degrade.core.frames import Frame
 from degrade.core.threads import LEDGER_IO, Result
 from degrade.core.world import log, log_fault
 from degrade.ledger.records import WriteState as S
+from degrade.pipeline import doubt
+from degrade.pipeline.outcome import Source
 from degrade.pipeline.ports import Port
 from degrade.pipeline.tool import DURABLE
 from degrade.turns.attempt import Attempt, Entry
@@ -49,7 +54,7 @@ async def roll_back(attempt: Attempt, journal: Journal, port: Port, time_left: f
     journal.bar()
     floor = max([attempt.floor, *(entry.ended for entry in entries if _is_final(entry.call))])
     for entry in sorted(entries, key=lambda each: each.ended, reverse=True):
-        if entry.started > floor and _is_undoable(entry):
+        if entry.started > floor and _is_undoable(entry) and not _given_to_a_sibling(entry, attempt):
             await _undo(entry, port, limit)
 
 
@@ -71,9 +76,22 @@ def _is_undoable(entry: Entry) -> bool:
     return call.claim.state is S.DONE and (enclosing is None or not enclosing.took_it())
 
 
+def _given_to_a_sibling(entry: Entry, attempt: Attempt) -> bool:
+    """Turns that run side by side inside one turn are one caller to the ledger, but each needs what it was given."""
+    outermost, record_id = attempt, entry.call.claim.wanted.id
+    while outermost.outer is not None:
+        outermost = outermost.outer
+    return outermost is not attempt and any(
+        other.call.claim.wanted.id == record_id and not other.call.performed and other not in attempt.entries
+        for other in list(outermost.entries)
+        if other.ended > entry.started
+    )
+
+
 async def _confirm(call: WriteCall, port: Port, limit: float) -> None:
-    unsettled = await call.inquire(port, limit)
+    unsettled = await doubt.inquire(call, port, limit)
     if call.has_value:
+        call.kept = call.value
         await port.io(functools.partial(call.claim.complete, call.value))
     elif unsettled is not None and unsettled <= 0:
         await port.io(functools.partial(call.claim.release, S.FREE))
@@ -110,8 +128,12 @@ async def _undo(entry: Entry, port: Port, limit: float) -> None:
         entry.undo_failed = True
         return
     picker, frame = call.tool.picker(call.tool.idempotent.undo, 1), call.aside()
-    args, kwargs = picker.arguments(call.arguments, call.claim.late[0] if call.claim.late else call.value)
+    if frame.origin is not None:  # each undo is a turn of its own, or a second one would pass for a repeat
+        frame.origin = attrs.evolve(frame.origin, turn=call.claim.record.request_id)
+    args, kwargs = picker.arguments(call.arguments, call.claim.late[0] if call.claim.late else call.kept)
     result = await port.callback(frame, picker.bound(call.arguments), args, kwargs, limit)
+    if result[1] is None and (stale := _replayed_earlier(frame, call)) is not None:
+        result = None, WriteConflict(f"The undo of {call.tool.name} did nothing: {stale} had its key already.")
     if result[1] is not None:
         log_fault(f"the undo of {call.tool.name}", result[1])
         call.parent.turn.note(classify(result[1], tool=call.tool.name))
@@ -120,6 +142,15 @@ async def _undo(entry: Entry, port: Port, limit: float) -> None:
     else:  # the record stays taken until the undo has really ended
         entry.undo_failed = True
         frame.straggler.then(lambda late: LEDGER_IO.submit(functools.partial(end, late)))
+
+
+def _replayed_earlier(frame: Frame, call: WriteCall) -> str | None:
+    """A write in the undo that was only a replay of one from before the write that it should take back."""
+    for inner in list(frame.beneath.degraded.values()) if frame.beneath else ():
+        replayed = inner.source is Source.REPLAY and inner.tool.claims
+        if replayed and inner.claim.record.created_at <= call.claim.record.created_at:
+            return str(inner.tool.name)
+    return None
 
 
 async def refresh(entries: list[Entry], port: Port) -> None:
@@ -136,7 +167,7 @@ async def refresh(entries: list[Entry], port: Port) -> None:
 def effects(entries: list[Entry], journal: Journal) -> tuple[Effect, ...]:
     """Each write once, however often it was replayed."""
     found: dict[tuple[str, str], Effect] = {}
-    for state, record in journal.earlier:
+    for state, record in (pair for pair in journal.earlier if pair[1].via is None):
         found[record.id, record.request_id] = Effect(
             tool_name(record.tool), _EFFECTS[state], record.id, record.session is not None
         )
@@ -156,11 +187,6 @@ def effects(entries: list[Entry], journal: Journal) -> tuple[Effect, ...]:
         if call.performed:
             performed.add(key)
     return tuple(found.values())
-
-
-def undone_requests(entries: list[Entry]) -> set[str]:
-    """A result is void if its request was undone, also when a call only replayed it."""
-    return {each.call.claim.record.request_id for each in list(entries) if each.call.claim.state is S.UNDONE}
 
 
 def tool_name(identity: str) -> str:

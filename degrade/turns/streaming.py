@@ -78,6 +78,8 @@ class _Pump:
             await ladder.abandon_attempt()
             if ladder.policy.enable_graceful_degradation:
                 await ladder.answer_without_model(partial=False)
+            if ladder.stage is None:  # with no template, nothing else says that the text is not whole
+                ladder.owed[ladder.world.settings.messages.cut_short] = None
         except BaseException as signal:
             await ladder.interrupted(signal)
             raise
@@ -122,7 +124,7 @@ class _Stream:
     def result(self) -> TurnResult[Any]:
         """Once the stream has ended. Its value is the chunks: joined if they are text, else as a list."""
         if self._pump.result is None:
-            raise DegradeError("A streaming turn has its result only when it has ended. Iterate it, or close it.")
+            raise DegradeError("A streaming turn has its result only when it has ended. Iterate it first.")
         return self._pump.result
 
 

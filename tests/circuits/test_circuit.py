@@ -261,3 +261,11 @@ def test_it_opens_with_guarded_above_or_below_other_decorators(mode, box):
     for layers in ((guarded, retryable(first_wait=0)), (retryable(first_wait=0), guarded)):
         tool = degrade.compose(*layers)(mode.fn(lambda: Faults(TimeoutError())()))
         assert call(mode, tool, 3)[-1] is CircuitOpen
+
+
+def test_a_tool_that_calls_another_of_its_circuit_can_probe_and_has_a_place(mode, any_path):
+    circuit = Circuit("shop", min_healthy=0, max_concurrency=1)
+    token, _ = behind(mode, circuit)
+    order = guarded(circuit)(mode.fn(lambda: (yield Call(token))))
+    circuit.open(0)
+    assert (call(mode, order, 2), circuit.status) == ([None] * 2, "healthy")

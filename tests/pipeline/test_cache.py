@@ -212,3 +212,10 @@ def test_a_result_made_from_stale_data_is_marked_and_not_kept_as_fresh(mode, any
     assert (outcome.source, outcome.age) == ("direct", 50) and "get price" in outcome.notice
     any_path.clock.advance(20)
     assert not mode.outcome(outer).ok
+
+
+def test_owners_that_cannot_be_told_apart_share_nothing(mode, box):
+    tool, faults = cached(mode, scope=lambda: threading.Lock())
+    mode.call(tool)
+    faults.then = ConnectionError()
+    assert not mode.outcome(tool).ok

@@ -1,3 +1,5 @@
+import asyncio
+
 import attrs
 import pytest
 
@@ -51,6 +53,7 @@ def test_an_observer_hears_tools_that_were_already_running_inline_and_cannot_bre
         {"messages": {"stale": "{user}"}},
         {"alerter": "not a url"},
         {"owner": "alice"},
+        {"owner": asyncio.sleep},
         {"queue": object()},
         {"lease": 0},
     ],

@@ -203,3 +203,17 @@ def test_sentences_can_be_replaced(mode, box):
     assert mode.outcome(tool, 1).text == "[请告知用户：“get price”暂时不可用，已使用默认值。]\n0"
     degrade.configure(messages={"default": "No {tool}!"})
     assert mode.outcome(tool, 1).notice == "No get price!"
+
+
+def test_a_tool_called_again_and_again_by_an_alternative_keeps_its_own_fallback(mode, box):
+    one = degrades_to(mode.fn(lambda x, y: x))(failing(mode, TimeoutError()))
+    by_item = mode.fn(lambda x, y: [(yield Call(one, 1)), (yield Call(one, 2)), (yield Call(one, 2))])
+    assert mode.call(degrades_to(by_item)(failing(mode, TimeoutError())), 0) == [1, 2, 2]
+
+
+def test_a_tool_that_two_alternatives_lead_to_is_tried_once(mode, box):
+    log = []
+    last = degrades_to(lambda x, y: 1 / 0)(failing(mode, TimeoutError(), log))
+    middle = degrades_to(last)(failing(mode, TimeoutError()))
+    assert not mode.outcome(degrades_to(middle)(degrades_to(last)(failing(mode, TimeoutError()))), 1).ok
+    assert log == ["tool"]

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -388,3 +389,61 @@ def test_a_faulty_map_args_skips_only_its_alternative(mode, box):
     broken = degrades_to(model(mode, [], name="first"), map_args=lambda inp: {"inp": inp.metadata["missing"]})
     mapped = degrades_to(model(mode, [], name="second"), map_args=lambda inp: {"inp": inp})
     assert mode.call(turn(broken(mapped(model(mode, [], KeyError())))), HI).value == "second"
+
+
+def stale_price(mode):
+    down = Faults(None, then=ConnectionError())
+    price = degrade.cached_fallback(shared=True)(mode.fn(lambda: down() or 10))
+    mode.call(price)
+    return price
+
+
+def test_an_inner_turns_stale_data_marks_the_outer_turn(mode, box):
+    price = stale_price(mode)
+    inner = turn(mode.fn(lambda inp: (yield Call(price))))
+    result = mode.call(turn(mode.fn(lambda inp: (yield Call(inner, TurnInput("sub"))).value)), HI)
+    assert (result.status, len(result.reported_failures)) == ("partial", 1) and "old" in result.text
+
+
+def test_stale_data_that_a_generator_reads_late_marks_the_turn(mode, box):
+    price = stale_price(mode)
+    items = degrade.retryable(mode.gen(lambda: [(yield "a"), (yield (yield Call(price)))]))
+    assert "old" in turn(lambda inp: mode.drain(items(), []))(HI).text
+
+
+def test_a_default_is_owed_a_notice_only_if_the_answer_rests_on_it(mode, box):
+    down, faults = Faults(ConnectionError(), ConnectionError()), Faults(None, TimeoutError())
+    balance = degrade.defaults_to(0)(mode.fn(lambda: down() or 5))
+    answer = turn(mode.fn(lambda inp: [(yield Call(balance)), faults()][0]))
+    first, second = mode.call(answer, HI), mode.call(answer, HI)
+    assert "a default was used" in first.text and second.text == "5"
+
+
+def test_a_tool_on_a_thread_without_the_turns_context_shares_nothing(mode, box, caplog):
+    down = Faults(None, then=ConnectionError())
+    orders, sms = degrade.cached_fallback(mode.fn(lambda: down())), degrade.irreversible(mode.fn(lambda: None))
+
+    @turn
+    def answer(inp):
+        with ThreadPoolExecutor() as pool:
+            return [pool.submit(mode.outcome, tool).result().ok for tool in (orders, sms)]
+
+    assert [answer(TurnInput("hi", user_id=who)).value for who in ("alice", "bob")] == [[True, True], [False, True]]
+    assert caplog.text.count("copy_context") == 1
+
+
+def test_a_state_manager_that_hangs_is_held_to_the_turns_limits(mode, box):
+    release = threading.Event()
+
+    class Hung:
+        get_state = append = mode.fn(lambda *args: (yield Wait(release)))
+
+    result = mode.call(turn(FallbackPolicy(timeout_per_attempt=1), state=Hung())(model(mode, [])), HI)
+    release.set()
+    assert result.value == "primary" and isinstance(result.reported_failures[0].error, degrade.AttemptTimeout)
+
+
+def test_a_decorated_alternative_is_held_to_the_turns_fails_if(mode, box):
+    empty = mode.fn(lambda inp: "")
+    answer = degrade.fails_if(lambda text: not text)(degrades_to(degrade.guarded(empty))(empty))
+    assert mode.call(turn(template="Sorry")(answer), HI).text == "Sorry"

@@ -418,3 +418,76 @@ def test_a_turn_inside_a_turn_is_part_of_it(mode, box):
 
     failing(mode, lambda inp: (yield Call(sub_agent, TurnInput("do it"))), FallbackPolicy())
     assert desk.log == ["sms wording 1", "opened A", "closed A", "opened A", "closed A"]
+
+
+@pytest.mark.parametrize("fault", [None, TimeoutError()])
+def test_an_sms_that_its_alternative_took_is_not_sent_again_in_other_words(mode, box, fault):
+    desk, main = Desk(mode), Faults(degrade.RateLimitError())
+    desk.sms_faults.then = fault
+    sms = degrade.degrades_to(desk.sms)(degrade.irreversible(mode.fn(lambda text: main())))
+    steps = [Call(outcome, sms, "first wording")] + [Call(outcome, sms, "second wording")] * bool(fault)
+    mode.call(turn(mode.fn(calls(*steps))), HI)
+    mode.call(turn(mode.fn(calls(Call(outcome, sms, "delivered again")))), HI)
+    assert (desk.log, main.hits) == (["sms first wording"], 1)
+
+
+def test_calls_that_differ_in_a_closure_or_a_file_are_refused_and_not_lost_in_silence(mode, box):
+    def sender(phone):
+        return degrade.irreversible(mode.fn(lambda text: phone))
+
+    upload = degrade.irreversible(mode.fn(lambda file: next(file)))
+    steps = [(sender(1), "x"), (sender(2), "x"), (upload, (x for x in "a")), (upload, (x for x in "b"))]
+
+    def body(inp):
+        errors = []
+        for step in steps:
+            errors.append((yield Call(outcome, *step)).error)
+        return [type(error) for error in errors]
+
+    assert mode.call(turn(mode.fn(body)), HI).value == [type(None), WriteConflict] * 2
+
+
+@pytest.mark.parametrize(
+    ("marker", "last"), [(degrade.irreversible, "undone"), (degrade.idempotent("order"), "undo_failed")]
+)
+def test_a_marked_write_in_a_second_undo_runs_or_is_reported(mode, box, marker, last):
+    released = Faults()
+    release = marker(mode.fn(lambda order: released()))
+    desk = Desk(mode, undo=lambda ticket, order: release(order))
+    result = failing(mode, calls(Call(desk.ticket, "A")), FallbackPolicy())
+    assert [effect.state for effect in result.effects] == ["undone", last]
+    assert released.hits == (2 if last == "undone" else 1)
+
+
+def test_undo_gets_the_result_as_it_was(mode, box):
+    undone = []
+    create = degrade.idempotent(key="x", undo=undone.append)(mode.fn(lambda x: {"id": 1}))
+    failing(mode, lambda inp: [(yield Call(create, 1)).pop("id")])
+    assert undone == [{"id": 1}]
+
+
+def test_a_write_that_a_sibling_turn_was_given_stays(mode, box):
+    desk, written, replayed = Desk(mode), threading.Event(), threading.Event()
+
+    @turn(ONCE, template="Sorry")
+    @mode.fn
+    def first(inp):
+        yield from calls(Call(desk.ticket, "A"), Call(written.set), Wait(replayed), Call(Faults(KeyError())))(inp)
+
+    second = turn(mode.fn(calls(Wait(written), Call(desk.ticket, "A"), Call(replayed.set))))
+
+    @turn
+    def answer(inp):
+        context = contextvars.copy_context()
+        other = threading.Thread(target=context.run, args=(mode.call, second, TurnInput("b")))
+        other.start(), mode.call(first, TurnInput("a")), other.join()
+
+    assert effects(answer(HI)) == ["create_ticket done"]
+
+
+def test_a_task_that_outlives_its_turn_runs_later_turns_as_their_own(mode, box):
+    desk, contexts = Desk(mode), []
+    mode.call(turn(mode.fn(lambda inp: contexts.append(contextvars.copy_context()))), HI)
+    for session in ("bob", "carol"):
+        contexts[0].run(mode.call, turn(mode.fn(calls(Call(desk.sms, "x")))), TurnInput("hi", session_id=session))
+    assert desk.log == ["sms x"] * 2

@@ -52,7 +52,8 @@ def test_after_the_first_chunk_nothing_is_repeated(mode, box, template):
 
     stream = answer(HI)
     chunks = mode.drain(stream, [])
-    notice = "\n\n“create ticket” was done, so there is no need to ask again."
+    cut = "" if template else "This answer broke off, and is not complete.\n"
+    notice = f"\n\n{cut}“create ticket” was done, so there is no need to ask again."
     assert chunks == ["One. ", "T1", *["\n\nSorry."] * len(template), notice]
     assert desk.log == ["opened A", "opened B", "closed B"] and "".join(chunks) == stream.result.text
     assert (stream.result.status, stream.result.attempt_count) == ("degraded" if template else "failed", 1)

@@ -398,3 +398,53 @@ def test_an_abandoned_attempt_cannot_write_late(box):
     release.set()
     assert isinstance(eventually(lambda: refusals)[0], degrade.ToolsDisabled) and sent.hits == 0
     assert degrade.outcome(pay, "1").source == "direct"
+
+
+@pytest.mark.parametrize("error", [RateLimitError(), Rejected("no")], ids=repr)
+@pytest.mark.parametrize("declared", [False, True])
+def test_another_tools_refusal_is_no_evidence_unless_it_is_declared(mode, box, error, declared):
+    charges, receipt = Faults(), degrade.guarded(mode.fn(lambda: Faults(error)()))
+
+    @retryable(max_attempts=2)
+    @idempotent(key="order", not_applied=type(error) if declared else ())
+    @mode.fn
+    def pay(order):
+        charges()
+        yield Call(receipt)
+
+    assert type(mode.outcome(pay, "1").error) is (type(error) if declared else OutcomeUnknown)
+    assert declared or charges.hits == 1
+
+
+def test_a_late_result_that_fails_if_refuses_stays_unknown(mode, box):
+    release = threading.Event()
+    pay, effects = stubborn(mode, release, Faults(), degrade.fails_if(lambda value: value == "late"))
+
+    def scenario():
+        yield Call(degrade.outcome, pay, "1")
+        changes = len(box.events)
+        release.set()
+        while len(box.events) == changes:
+            yield Sleep(0.005)
+        return (yield Call(degrade.outcome, pay, "1"))
+
+    assert isinstance(mode.call(mode.fn(scenario)).error, OutcomeUnknown) and effects == ["1"]
+
+
+@pytest.mark.parametrize(("found", "returns"), [([], str), ("", str), (False, bool)])
+def test_an_ambiguous_answer_from_confirm_proves_nothing(mode, box, found, returns):
+    faults = Faults(TimeoutError())
+
+    def pay(order):
+        faults()
+
+    pay.__annotations__ = {"return": returns}
+    tool = retryable(idempotent(key="order", confirm=lambda: found, settle=0)(mode.fn(pay)))
+    assert isinstance(mode.outcome(tool, "1").error, OutcomeUnknown) and faults.hits == 1
+
+
+def test_with_dedupes_a_confirm_that_finds_nothing_does_not_hold_up_the_repeat(mode, box):
+    bank = Bank(before=[TimeoutError()])
+    pay = bank.tool(mode, confirm=bank.find, downstream_dedupes=True, settle=600)
+    assert mode.outcome(pay, "1").error.retry_after is None
+    assert mode.call(pay, "1") == "pay" and (box.clock.slept, len(bank.paid)) == ([], 1)
