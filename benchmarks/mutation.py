@@ -28,6 +28,7 @@ TARGETS = (
     "degrade/writes/states.py",
     "degrade/writes/claims.py",
     "degrade/pipeline/write.py",
+    "degrade/pipeline/doubt.py",
     "degrade/pipeline/attempts.py",
     "degrade/turns/rollback.py",
     "degrade/turns/attempt.py",
