@@ -13,7 +13,7 @@ from degrade.integrations.pydantic_ai import apply
 
 
 @turn(template=SORRY)
-def answer(inp: TurnInput, agent: Agent[None, str]) -> str:
+def answer(inp: TurnInput, agent: Agent[object, str]) -> str:
     return agent.run_sync(**apply(inp)).output
 
 
@@ -21,7 +21,7 @@ if __name__ == "__main__":
     os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1", PYDANTIC_AI_NO_BANNER="1")
     with flaky_model() as model:
         client = AsyncOpenAI(base_url=model.openai_url, api_key="none", max_retries=0)
-        clerk = Agent[None, str](
+        clerk = Agent(
             OpenAIChatModel("clerk", provider=OpenAIProvider(openai_client=client)),
             instructions=INSTRUCTIONS,
             tools=[track_order, create_ticket, send_sms],

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from degrade.core.errors import WiringError
-from degrade.core.frames import CURRENT
+from degrade.core.frames import CURRENT, Frame
 from degrade.core.world import runtime
 from degrade.pipeline.offers import OFFERS, locate, run
 from degrade.pipeline.outcome import Outcome, Source
@@ -59,19 +59,23 @@ class HookedTool:
                 return Outcome(self.name, Source.DIRECT, await handler())
             return await run(_pipeline(self.name, _acall), (handler,), {}, offered=True)  # type: ignore[no-any-return]
 
-    @contextlib.contextmanager
-    def _unread(self, call_id: str | None) -> Iterator[None]:
+    def _unread(self, call_id: str | None) -> contextlib.AbstractContextManager[None]:
         """Keep the result out of the turn's notes until `model_reads` says what the guardrails left of it."""
         frame = CURRENT.get().child()
         frame.shown = {}
         if frame.turn is not None and call_id is not None:
             _UNREAD.setdefault(frame.turn, {})[call_id] = self.name, frame.shown
-        token = CURRENT.set(frame)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(ValueError):  # closed by the garbage collector, in another context
-                CURRENT.reset(token)
+        return inside(frame)
+
+
+@contextlib.contextmanager
+def inside(frame: Frame) -> Iterator[None]:
+    token = CURRENT.set(frame)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # closed by the garbage collector, in another context
+            CURRENT.reset(token)
 
 
 _UNREAD: weakref.WeakKeyDictionary[Attempt, dict[str, tuple[str, dict[str, str]]]] = weakref.WeakKeyDictionary()

@@ -192,17 +192,22 @@ async def _arguments(
         # in another process.
         marks = {"degrade_run": _RUN_IDS.setdefault(listener.attempt.ladder, new_id()), "degrade_attempt": inp.attempt}
         snapshot: StateSnapshot = await ask(graph, "get_state", config)
-        start = snapshot.config["configurable"].get("checkpoint_id", "") if snapshot.metadata else ""
-        while start and _is_dead_end(snapshot, marks, resume is not None):
+        start = _setting(snapshot.config, "checkpoint_id") if snapshot.metadata else ""
+        chosen = _setting(config, "checkpoint_id")  # the user is going back in time, to a step of their choice
+        while start and not chosen and _is_dead_end(snapshot, marks, resume is not None):
             if start := _marks_of(snapshot)["degrade_start"]:
                 ours["configurable"] = {"checkpoint_id": start}
                 snapshot = await ask(graph, "get_state", merge_configs(config, ours))
             else:  # the thread holds nothing but failed attempts, and no run can branch off before its first step
                 ours["configurable"] = {}
-                await ask(graph.checkpointer, "delete_thread", snapshot.config["configurable"]["thread_id"])
+                await ask(graph.checkpointer, "delete_thread", _setting(snapshot.config, "thread_id"))
         ours["metadata"] = {**marks, "degrade_start": start, "degrade_resumed": resume is not None}
     messages = [*inp.history, HumanMessage(inp.user_message, id=inp.turn_id)]
     return RunArguments(input=resume or {**state, "messages": messages}, config=merge_configs(config, ours))
+
+
+def _setting(config: RunnableConfig, name: str) -> Any:
+    return config.get("configurable", {}).get(name)
 
 
 def _marks_of(snapshot: StateSnapshot) -> dict[str, Any]:
@@ -212,7 +217,7 @@ def _marks_of(snapshot: StateSnapshot) -> dict[str, Any]:
 def _is_dead_end(snapshot: StateSnapshot, marks: Mapping[str, Any], resuming: bool) -> bool:
     """Whether it is from an attempt that failed, or from a pause that is being left behind."""
     theirs = _marks_of(snapshot)
-    if "degrade_start" not in theirs:
+    if "degrade_start" not in theirs or theirs["source"] == "update":
         return False
     if theirs["degrade_run"] == marks["degrade_run"]:
         return bool(theirs["degrade_attempt"] != marks["degrade_attempt"])

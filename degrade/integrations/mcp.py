@@ -7,12 +7,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mcp import MCPError
-from mcp.server.mcpserver import MCPServer
+from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.mcpserver.tools import Tool as McpTool
-from mcp.types import CallToolResult, Icon, TextContent, ToolAnnotations
+from mcp.types import CallToolResult, Icon, InputRequiredResult, TextContent, ToolAnnotations
 
-from degrade.integrations.agent_runs import banner
+from degrade.core.frames import CURRENT, Frame, Origin, detached, user
+from degrade.core.world import runtime
+from degrade.integrations.agent_runs import banner, inside
 from degrade.pipeline.offers import OFFERS, offerable, run
 from degrade.pipeline.outcome import Outcome
 from degrade.pipeline.tool import tool_under
@@ -40,7 +43,7 @@ def hints(fn: Callable[..., Any]) -> ToolAnnotations | None:
 
 
 class DegradeServer(MCPServer[T]):
-    """An `MCPServer` in all but how it adds tools. Annotations that you give win over those from decorators."""
+    """An `MCPServer` for decorated tools. Annotations that you give win over those from decorators."""
 
     def add_tool(
         self,
@@ -59,6 +62,21 @@ class DegradeServer(MCPServer[T]):
                 described = McpTool.from_function(fn, name=name, structured_output=structured_output)
                 fn = _served(fn, described.fn_metadata.convert_result)
         super().add_tool(fn, name, title, description, annotations, icons, meta, structured_output)
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Context[T, Any] | None = None
+    ) -> CallToolResult | InputRequiredResult:
+        with inside(_callers_frame()):
+            return await super().call_tool(name, arguments, context)
+
+
+def _callers_frame() -> Frame:
+    """A server has no turns to tell its users apart, so a call belongs to whoever has signed in."""
+    frame, token = CURRENT.get(), get_access_token()
+    if token is None or frame.origin is not None or runtime.world.settings.owner is not None:
+        return frame
+    # Many users may share a client, so with no subject only the token itself tells them apart.
+    return detached(Origin(user(((token.claims or {}).get("iss"), token.subject or token.token))))
 
 
 def _served(fn: Callable[..., Any], convert: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -206,9 +206,16 @@ class _MeteredHooks(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def count_from(self, total: int) -> None:
         self._self_counted = total
 
-    async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
+    def _count(self, context: RunContextWrapper[Any]) -> None:
         self._self_inp.spend(context.usage.total_tokens - self._self_counted)
         self.count_from(context.usage.total_tokens)
+
+    async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
+        self._count(context)
+        await self.__wrapped__.on_tool_end(context, agent, tool, result)
+
+    async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
+        self._count(context)
         await self.__wrapped__.on_llm_end(context, agent, response)
 
 
@@ -253,10 +260,13 @@ class _Calls:
             return await self.word(context, error)
         notice, value = banner(outcome), outcome.value
         if isinstance(outcome.error, Exception):
+            text = outcome.text
             is_theirs = resolve_function_tool_failure_error_function(self.tool) is not default_tool_error_function
             if is_theirs or isinstance(outcome.error, ModelBehaviorError):
-                return "\n".join(filter(None, (notice, await self.word(context, outcome.error))))
-            return outcome.text
+                text = "\n".join(filter(None, (notice, await self.word(context, outcome.error))))
+            if call_id is not None and self.tool.output_json_schema is not None:
+                self.texts[call_id] = text  # only a guardrail's text is let past the schema
+            return text
         if notice is None:
             return value
         parts = value if isinstance(value, list) and value else [value]

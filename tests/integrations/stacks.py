@@ -270,6 +270,7 @@ class LangChain(Stack):
             api_key="none",
             max_retries=0,
             stream_usage=True,
+            stream_chunk_timeout=None,  # its `wait_for` can lose a cancellation on Python 3.11
             default_headers={"Connection": "close"},
             http_client=httpx2.Client(verify=NO_TLS, trust_env=False),
             http_async_client=httpx2.AsyncClient(verify=NO_TLS, trust_env=False),

@@ -12,8 +12,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
-from degrade import FallbackPolicy, current_turn, idempotent, irreversible
-from degrade.integrations.langchain import DegradeMiddleware
+from degrade import FallbackPolicy, TurnInput, current_turn, idempotent, irreversible, turn
+from degrade.integrations.langchain import DegradeMiddleware, apply
 from examples.loopback import Fault, ToolCall, script
 from tests.integrations.shop import TRACK, Chat, sms, ticket
 from tests.integrations.stacks import LangChain
@@ -149,3 +149,12 @@ def test_hand_built_graph_gets_the_same_protection(stack, model, shop):
     result = chat_with(stack, graph.compile(InMemorySaver())).ask()
     assert (result.stage, len(shop.sms), shop.lookups) == ("no_tools", 1, 0)
     assert [call.name for call in model.requests[-1].calls] == ["track_order"]
+
+
+def test_going_back_to_a_chosen_checkpoint_keeps_the_rest_of_the_thread(stack, model):
+    agent, thread = stack.agent(checkpointer=InMemorySaver()), {"configurable": {"thread_id": "s"}}
+    chat_with(stack, agent).ask("First.")
+    latest, halfway, *_ = agent.get_state_history(thread)
+    turn(lambda inp: agent.invoke(**apply(agent, inp, halfway.config)))(TurnInput("Second."))
+    assert [message["content"] for message in model.requests[-1].body["messages"][1:]] == ["First.", "Second."]
+    assert agent.get_state(latest.config).values == latest.values

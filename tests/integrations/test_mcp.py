@@ -4,9 +4,14 @@ import socket
 import sys
 from pathlib import Path
 
+import httpx2
 import pytest
 import uvicorn
 from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.auth.provider import AccessToken
+from mcp.server.auth.settings import AuthSettings
 from mcp.server.mcpserver import Context
 from mcp.shared.exceptions import UrlElicitationRequiredError
 from mcp.types import ElicitRequestURLParams, InputRequiredResult, ToolAnnotations
@@ -14,6 +19,7 @@ from mcp.types import ElicitRequestURLParams, InputRequiredResult, ToolAnnotatio
 from degrade import cached_fallback, defaults_to, for_model, idempotent, irreversible, retryable
 from degrade.integrations.mcp import DegradeServer, hints
 from tests.integrations import mcp_server
+from tests.support.modes import Faults
 
 
 @contextlib.asynccontextmanager
@@ -24,8 +30,8 @@ async def over_stdio(folder):
 
 
 @contextlib.asynccontextmanager
-async def over_http(folder):
-    server = uvicorn.Server(uvicorn.Config(mcp_server.build().streamable_http_app(), log_config=None))
+async def over_http(folder, served=None):
+    server = uvicorn.Server(uvicorn.Config((served or mcp_server.build()).streamable_http_app(), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(server.serve([listener]))
         try:
@@ -69,6 +75,35 @@ def test_client_gets_notices_beside_unchanged_results(transport, tmp_path, box):
             assert unknown.is_error and "Do not call send_sms again" in texts(unknown)[0]
 
     asyncio.run(talk())
+
+
+@pytest.mark.parametrize("prepare", [lambda tool: tool, for_model], ids=["decorated", "for_model"])
+def test_signed_in_users_never_get_each_others_cached_results(tmp_path, box, prepare):
+    class Verifier:
+        async def verify_token(self, token):
+            return AccessToken(token=token, client_id="one app", scopes=[], subject=token.partition("-")[0])
+
+    auth = AuthSettings(issuer_url="http://127.0.0.1/", resource_server_url=None)
+    server, service = DegradeServer("shop", token_verifier=Verifier(), auth=auth), Faults(None, then=ConnectionError())
+
+    @server.tool()
+    @prepare
+    @cached_fallback
+    def my_orders() -> str:
+        return service() or f"orders of {get_access_token().subject}"
+
+    async def ask(address, token):
+        async with (
+            httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, trust_env=False) as http,
+            Client(streamable_http_client(address, http_client=http)) as client,
+        ):
+            return "".join(texts(await client.call_tool("my_orders", {})))
+
+    async def talk():
+        async with over_http(tmp_path, server) as address:
+            return ["orders of ann" in await ask(address, token) for token in ("ann-1", "bob-1", "ann-2")]
+
+    assert asyncio.run(talk()) == [True, False, True]
 
 
 def call(server, name, arguments):

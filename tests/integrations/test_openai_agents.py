@@ -3,6 +3,7 @@ import json
 
 import agents
 import pytest
+from typing_extensions import TypedDict
 
 from degrade import (
     FallbackPolicy,
@@ -207,3 +208,24 @@ def test_session_is_refused_because_it_would_keep_failed_attempts(stack, model):
 def test_outside_a_turn_is_an_error(stack):
     with pytest.raises(WiringError, match="outside a turn"):
         asyncio.run(run(stack.agent(), TurnInput("Hi")))
+
+
+def test_tokens_of_an_agent_used_as_a_tool_count_when_the_next_request_fails(stack, model):
+    expert = stack.agent(name="expert").as_tool("expert", "Knows.")
+    model.script = script(ToolCall("expert", {"input": "?"}), Reply("Yes.", input_tokens=5000), Fault(503), "Yes.")
+    assert chat_with(stack, stack.agent([expert]), FallbackPolicy(token_budget=5000)).ask().value == TEMPLATE
+
+
+def test_tool_with_an_output_schema_gets_its_notice_and_its_failure(stack, model, shop, box, monkeypatch):
+    class Tracking(TypedDict):
+        location: str
+
+    # The SDK sends output schemas only to the Responses API, which the loopback server does not speak.
+    check = "agents.models.chatcmpl_converter.ensure_function_tool_supports_responses_only_features"
+    monkeypatch.setattr(check, lambda *args, **kwargs: None)
+    chat = chat_with(stack, stack.agent([agents.function_tool(shop.track_order, output_type=Tracking)]))
+    make_stale(chat, model, shop, box)
+    for user, told in ("u", "10 minutes old"), ("another", "track_order failed (ConnectionError)"):
+        model.script = script(TRACK, "I see.")
+        assert chat.ask(user_id=user).stage == "primary"
+        assert told in model.requests[-1].result("track_order")
