@@ -104,11 +104,9 @@ def _messages(value: Any) -> Messages:
 
 def _alerter(value: Alerter) -> Alerter:
     if isinstance(value, str):
-        try:
-            import apprise
-        except ImportError:
-            raise WiringError("configure: an alerter URL needs degrade's `apprise` extra. Install it.") from None
-        return _require(apprise.Apprise().add(value), value, "alerter= is not a URL that Apprise knows.")
+        from degrade.later.alerts import url_problem
+
+        return _require((problem := url_problem(value)) is None, value, f"alerter= {problem}")
     return _require(callable(value), value, "alerter= takes a callable or an Apprise URL.")
 
 

@@ -119,9 +119,7 @@ def _judge_new(error: BaseException, seen: dict[int, _Verdict], depth: int) -> _
         verdict = inner if role is None or inner.configured else _obey_server(error, _BY_ROLE[role])
     if verdict.trait is Trait.UNRECOGNISED and wait:
         verdict = _TRANSIENT
-    return _Verdict(
-        verdict.kind, verdict.trait, inner.retry_after if wait is None else wait, verdict.configured
-    )
+    return _Verdict(verdict.kind, verdict.trait, inner.retry_after if wait is None else wait, verdict.configured)
 
 
 def _ends_signal(role: Role | None, cause: BaseException | None) -> bool:
@@ -204,9 +202,7 @@ def _holds(error: BaseException, classes: tuple[type[BaseException], ...], every
         if isinstance(link, classes) or alias in classes:
             return True
         if every and reading.members(link):
-            return all(
-                not reading.members(leaf) and _holds(leaf, classes, True) for leaf in reading.leaves(link)
-            )
+            return all(not reading.members(leaf) and _holds(leaf, classes, True) for leaf in reading.leaves(link))
     return False
 
 
@@ -233,9 +229,7 @@ def structured(cls: type[E]) -> type[E]:
     """
     given: object = cls
     if not (isinstance(given, type) and issubclass(given, BaseException)):
-        raise WiringError(
-            f"@structured is for exception classes, and {cls!r} is not one. Subclass Exception."
-        )
+        raise WiringError(f"@structured is for exception classes, and {cls!r} is not one. Subclass Exception.")
     for name, wanted, fits in (
         ("should_retry", "True or False", lambda value: isinstance(value, bool)),
         (

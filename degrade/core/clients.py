@@ -141,9 +141,7 @@ _UNSENT = {
 # These pass the underlying error to the constructor and leave it in `__context__`, not `__cause__`.
 CONTEXT_LINKERS = frozenset({"requests", "urllib", "urllib3", "botocore", "httpcore", "httpcore2"})
 
-NETWORK_ERRNOS = frozenset(
-    {errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH}
-)
+NETWORK_ERRNOS = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH})
 
 
 def _by_name(table: dict[Role, str]) -> dict[str, Role]:

@@ -13,10 +13,7 @@ _SIGNALS = (Role.PAUSE, Role.REPROMPT)
 
 def says_not_applied(error: BaseException) -> bool:
     """Whether the error itself, or each member of a group, claims that nothing was done."""
-    return all(
-        peek(leaf, "maybe_applied") is False or profile(leaf).role in _SIGNALS
-        for leaf in reading.leaves(error)
-    )
+    return all(peek(leaf, "maybe_applied") is False or profile(leaf).role in _SIGNALS for leaf in reading.leaves(error))
 
 
 def is_evidence(failure: Failure, ambient: BaseException | None) -> bool:

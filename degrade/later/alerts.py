@@ -55,6 +55,15 @@ class Incident:
         return self.text
 
 
+def url_problem(url: str) -> str | None:
+    """What is wrong with an alerter's URL, which holds a secret and is never quoted."""
+    try:
+        import apprise
+    except ImportError:
+        return "is a URL, and Apprise is not installed. Install degrade's `apprise` extra."
+    return None if apprise.Apprise().add(url) else "is not a URL that Apprise knows. Check its scheme and tokens."
+
+
 def deliver(alerter: Alerter | None, incident: Incident) -> None:
     """Send one alert on this thread, or raise."""
     if alerter is None:
@@ -72,9 +81,7 @@ def _send_to_url(url: str, incident: Incident) -> None:
 
     # Sending on this daemon thread: Apprise's own pool would hold up the exit, and takes no work once it has begun.
     sender: Any = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
-    if not sender.add(url):
-        log.error("The alerter's URL is not one that Apprise knows. Check its scheme and tokens.")
-        raise DegradeError("bad URL")
+    sender.add(url)
     title = f"degrade: {inert(incident.tool)} needs attention"
     if not sender.notify(body=incident.text, title=title, notify_type="failure", body_format="text"):
         raise DegradeError("not delivered")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import attrs
-import msgspec
 
 from degrade.later import jobs
 from degrade.later.survey import AnyRecord, Item, Refused, find, item
@@ -27,14 +26,10 @@ from degrade.writes.claims import look
 
 
 def stored_result(text: str) -> bytes:
-    """JSON as a result that a replay reads as the tool's declared type, whichever that is."""
     try:
-        stored = msgspec.msgpack.encode(("", msgspec.json.decode(text)))
-    except (msgspec.MsgspecError, OverflowError, RecursionError, UnicodeError) as error:
-        raise Refused(f"--result takes JSON, such as '\"T-1\"' or '{{\"id\": 7}}'. {error}.") from None
-    if len(stored) > codec.MAX_BYTES:
-        raise Refused(f"--result is larger than {codec.MAX_BYTES >> 20} MB.")
-    return stored
+        return codec.from_json(text)
+    except codec.Unstorable as why:
+        raise Refused(f"--result takes JSON, such as '\"T-1\"' or '{{\"id\": 7}}', and {why}.") from None
 
 
 def resolve(

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import attrs
-import msgspec
 
 from degrade.core.errors import DegradeError
+from degrade.ledger import codec
 from degrade.ledger.holders import is_alive
 from degrade.ledger.records import (
     IncidentRecord,
@@ -82,21 +82,10 @@ class Item:
         found = {"id": found["id"], "kind": self.kind, "state": self.state, **found}
         arguments, result = found.pop("arguments", None), found.pop("result", None)
         if values and arguments is not None:
-            found["arguments"] = {name: _plain(each) for name, each in msgspec.msgpack.decode(arguments).items()}
+            found["arguments"] = codec.arguments_to_json(arguments)
         if values and result is not None:
-            found["result"] = _plain(result)
+            found["result"] = codec.to_json(result)
         return found
-
-
-def _plain(stored: bytes) -> Any:
-    """A stored value without its class, which the command has not imported."""
-    return _as_json(msgspec.msgpack.decode(stored)[1])
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _as_json(each) for key, each in value.items()}
-    return [*map(_as_json, value)] if isinstance(value, list) else msgspec.json.decode(msgspec.json.encode(value))
 
 
 def item(record: AnyRecord, now: float) -> Item:

@@ -34,19 +34,21 @@ _encode = msgspec.msgpack.Encoder(enc_hook=_dump).encode
 _open = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw]).decode
 
 
+def _bounded(payload: bytes) -> bytes:
+    if len(payload) > MAX_BYTES:
+        raise Unstorable(f"it is larger than {MAX_BYTES >> 20} MB")
+    return payload
+
+
 def encode(value: Any, hint: Any) -> bytes:
     """Store a value as its declared type or, where that would change it, as the class that it really has."""
     cls = type(value)
     try:
         payload = _encode(value)
-        if len(payload) > MAX_BYTES:
-            raise Unstorable(f"it is larger than {MAX_BYTES >> 20} MB")
-    except Unstorable:
-        raise
     except Exception as error:
         raise Unstorable(f"a {cls.__qualname__} cannot be encoded ({type(error).__name__})") from None
     for name in ["any"] if cls in PLAIN else ["", "any", f"{cls.__module__}:{cls.__qualname__}"]:
-        stored = _encode((name, msgspec.Raw(payload)))
+        stored = _encode((name, msgspec.Raw(_bounded(payload))))
         try:
             if cls in PLAIN or identical(decode(stored, hint), value):
                 return stored
@@ -89,3 +91,27 @@ def decode_arguments(stored: bytes, hints: dict[str, Any]) -> dict[str, Any]:
     if gone := named.keys() - hints.keys():
         raise Unstorable(f"the tool no longer takes {', '.join(sorted(gone))}")
     return {name: decode(value, hints[name]) for name, value in named.items()}
+
+
+def from_json(text: str) -> bytes:
+    """A person's JSON as a stored value, which is read back as whichever type the tool declares."""
+    try:
+        payload = _encode(msgspec.json.decode(text))
+    except (msgspec.MsgspecError, OverflowError, RecursionError, UnicodeError) as error:
+        raise Unstorable(f"this cannot be read: {error}") from None
+    return _encode(("", msgspec.Raw(_bounded(payload))))
+
+
+def to_json(stored: bytes) -> Any:
+    """A stored value as JSON's types, for a command that has not imported its class."""
+    return _plain(msgspec.msgpack.decode(_open(stored)[1]))
+
+
+def arguments_to_json(stored: bytes) -> dict[str, Any]:
+    return {name: to_json(value) for name, value in msgspec.msgpack.decode(stored).items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list) else msgspec.json.decode(msgspec.json.encode(value))

@@ -167,7 +167,7 @@ class Ladder:
         try:
             tool, args, kwargs = route(self.tool, alternative, self.args, self.kwargs)
         except Exception as error:
-            self._report("map_args", error)
+            self.report("map_args", error)
             return None
         self.executors.append(tool)
         return Executor(self, tool, args, kwargs)
@@ -220,10 +220,11 @@ class Ladder:
         frame.turn = Attempt(self, attrs.evolve(self.inp, skip_tool_calls=True))
         value, error = await self.port.callback(frame, fn, args, {}, limit)
         if error is not None:
-            self._report(what, error)
+            self.report(what, error)
         return value
 
-    def _report(self, what: str, error: BaseException) -> None:
+    def report(self, what: str, error: BaseException) -> None:
+        """Hear of an error in the user's code around the executors. Control flow is raised."""
         failure = classify(error, tool=what)
         if failure.kind is Kind.CONTROL:
             raise error

@@ -17,6 +17,8 @@ from degrade.turns.result import Stage, TurnResult
 
 T_co = TypeVar("T_co", covariant=True)
 
+CLOSE_SECONDS = 5.0
+
 
 class _Pump:
     """Gives a turn's chunks one at a time, for both kinds of stream."""
@@ -108,13 +110,14 @@ class _Pump:
         """The consumer has stopped early. What it was given stands; the history is not saved."""
         ladder, opened, self._opened = self.ladder, self._opened, None
         if opened is not None:
-            close = opened.items.aclose if ladder.tool.is_async else opened.items.close
-            _, error = await ladder.port.run(opened.frame, close, (), {})
-            if error is not None:
-                log_fault(f"closing {ladder.tool.name}", error)
+            # A sync generator has to be closed on the caller's thread, where nothing can limit it.
+            close, limit = (opened.items.aclose, CLOSE_SECONDS) if ladder.tool.is_async else (opened.items.close, None)
+            _, error = await ladder.port.run(opened.frame, close, (), {}, limit)
             ladder.troubled = True
             await ladder.abandon_attempt()
             self.result = await self._finish(save=False)
+            if error is not None:
+                ladder.report("closing", error)
 
 
 class _Stream:

@@ -115,8 +115,8 @@ class Stack(ABC):
     def is_generator(self) -> bool | None:
         return self.body.is_generator
 
-    def is_installed(self, package: str) -> bool:
-        return True
+    def url_problem(self, url: str) -> str | None:
+        return None
 
     def decorators_on(self, value: Any) -> frozenset[str] | None:
         """Our decorators on another function, or None when they cannot be seen."""

@@ -85,8 +85,8 @@ def _alerter(stack: Stack, value: Any) -> Iterator[str]:
         yield from callbacks.callback(stack, "to", value)
     elif not (isinstance(value, str) and "://" in value):  # a URL holds a secret, so it is never quoted
         yield "to= is neither a function nor a URL. Give a function of the Incident, or an Apprise URL."
-    elif not stack.is_installed("apprise"):
-        yield "to= is a URL, and Apprise is not installed. Run: pip install 'degrade[apprise]'"
+    elif (problem := stack.url_problem(value)) is not None:
+        yield f"to= {problem}"
 
 
 def _copyable(stack: Stack, options: Options) -> Iterator[str]:

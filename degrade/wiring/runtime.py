@@ -137,10 +137,10 @@ class LiveStack(Stack):
     def decorators_on(self, value: Any) -> frozenset[str]:
         return frozenset(name for uses in _pipelines(tool_under(value)) for name, _ in uses)
 
-    def is_installed(self, package: str) -> bool:
-        from importlib.util import find_spec
+    def url_problem(self, url: str) -> str | None:
+        from degrade.later.alerts import url_problem
 
-        return sys.modules.get(package) is not None or find_spec(package) is not None
+        return url_problem(url)
 
     def is_context(self, hint: Hint) -> bool:
         if hint is ANY or sys.modules.keys().isdisjoint(CONTEXT_TYPES):

@@ -194,10 +194,7 @@ def test_asyncio_time_limits_are_transient():
         (Vendor(status_code=429, headers={"Retry-After": "3"}), 3),
         (caused(Vendor(), RateLimitError(2)), 2),
         (group(RateLimitError(2), RateLimitError(9), TimeoutError()), 9),
-        *(
-            (Vendor(retry_after=bad), None)
-            for bad in (float("nan"), float("inf"), 10**400, -1, True, "3", [])
-        ),
+        *((Vendor(retry_after=bad), None) for bad in (float("nan"), float("inf"), 10**400, -1, True, "3", [])),
     ],
 )
 def test_retry_after(error, seconds):
@@ -211,9 +208,7 @@ def test_an_http_date_is_counted_from_the_worlds_clock(monkeypatch):
 
 
 def test_the_configured_table_comes_first(configure):
-    configure(
-        {ConnectionError: Kind.BROKEN, Vendor: Kind.TRANSIENT, "E7": Kind.REJECTED, 503: Kind.UNAVAILABLE}
-    )
+    configure({ConnectionError: Kind.BROKEN, Vendor: Kind.TRANSIENT, "E7": Kind.REJECTED, 503: Kind.UNAVAILABLE})
     assert verdict(ConnectionResetError()) == (Kind.BROKEN, None)
     assert verdict(Vendor(should_retry=False)) == TRANSIENT
     assert verdict(Vendor(code="E7", status_code=503)) == (Kind.REJECTED, None)
@@ -386,11 +381,7 @@ def test_a_predicate_that_raises_is_logged_and_does_not_match(caplog):
 def test_only_messages_written_to_be_shown_are_shown():
     for cls in (Rejected, ToolExecutionError, pydantic_ai.ToolFailed, mcp_server.ToolError):
         assert reason(classify(cls("No such order."))) == "No such order."
-    assert (
-        classify(pydantic_ai.ToolFailed("x")).kind
-        is classify(mcp_server.ToolError("x")).kind
-        is Kind.REJECTED
-    )
+    assert classify(pydantic_ai.ToolFailed("x")).kind is classify(mcp_server.ToolError("x")).kind is Kind.REJECTED
     assert reason(classify(mcp_server.UnexpectedToolError("sk-secret"))) == "UnexpectedToolError"
     assert reason(classify(caused(Vendor(), Vendor(status_code=503)))) == "Vendor (HTTP 503)"
     assert len(reason(classify(Rejected("long " * 1000)))) == 1000

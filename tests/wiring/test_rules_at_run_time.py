@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 
+import degrade
 from degrade import WiringError, degrades_to, escalates, fallback_for, idempotent, irreversible, retryable
 from degrade.core.numbers import RANGES, check_numbers
 from degrade.pipeline.tool import tool_under
@@ -134,9 +135,15 @@ def test_a_key_function_defined_just_above_is_not_taken_for_a_bare_decorator():
     assert sent == ["1"]
 
 
+def test_an_alert_url_that_apprise_does_not_know_is_refused_at_once():
+    with pytest.raises(WiringError, match="Apprise knows") as raised:
+        degrade.escalates(to="nonsense://token")(lambda: None)
+    assert "nonsense" not in str(raised.value)
+
+
 def test_an_alert_url_needs_apprise_and_is_never_quoted(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
-    with pytest.raises(WiringError, match=r"pip install 'degrade\[apprise\]'") as raised:
+    with pytest.raises(WiringError, match="`apprise` extra") as raised:
         escalates(to="slack://secret")(lambda: None)
     assert "secret" not in str(raised.value)
 

@@ -45,3 +45,9 @@ def test_taking_over_keeps_the_doubt_and_the_request_id(lease_until, held, ended
     taken = states.taken(found, S.UNKNOWN, wanted, 100, held)
     assert (taken.doubt, taken.request_id, taken.holder, taken.ended_at) == (True, "old", "me", ended_at)
     assert taken.given
+
+
+@pytest.mark.parametrize("state", [S.RUNNING, S.UNKNOWN, S.QUEUED, S.DELEGATED])
+def test_a_freed_record_keeps_no_doubt_holder_or_link(state):
+    freed = states.freed(record(state=state, doubt=True, holder="me", via="2", ended_at=5))
+    assert (freed.state, freed.doubt, freed.holder, freed.via, freed.ended_at) == (S.FREE, False, None, None, None)

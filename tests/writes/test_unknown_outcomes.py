@@ -43,6 +43,7 @@ def test_lost_response_is_not_resent(mode, box, error):
     box.clock.advance(10**9)
     repeat = mode.outcome(pay, "1")
     assert repeat.error.write_id == caught.value.write_id and "could not tell" in repeat.notice
+    assert not any(event.name == "incident_changed" for event in box.events)
     assert "degrade ledger" not in repeat.text and (len(bank.requests), backup.requests) == (1, [])
 
 
@@ -248,10 +249,11 @@ def test_nothing_is_absent_while_the_body_runs_and_a_late_result_is_recorded(mod
     assert (outcome.source, len(effects)) == (("replay", 1) if error is None else ("direct", 2))
 
 
-def test_a_repeat_that_arrives_mid_call_waits_for_the_result(mode, box):
+@pytest.mark.parametrize("dedupes", [False, True])
+def test_a_repeat_that_arrives_mid_call_waits_for_the_result(mode, box, dedupes):
     release, effects = threading.Event(), []
 
-    @idempotent(key="order")
+    @idempotent(key="order", downstream_dedupes=dedupes)
     @mode.fn
     def pay(order):
         effects.append(order)
@@ -416,9 +418,10 @@ def test_another_tools_refusal_is_no_evidence_unless_it_is_declared(mode, box, e
     assert declared or charges.hits == 1
 
 
-def test_a_late_result_that_fails_if_refuses_stays_unknown(mode, box):
+@pytest.mark.parametrize("error", [None, ConnectionError()])
+def test_a_late_error_or_a_late_result_that_fails_if_refuses_stays_unknown(mode, box, error):
     release = threading.Event()
-    pay, effects = stubborn(mode, release, Faults(), degrade.fails_if(lambda value: value == "late"))
+    pay, effects = stubborn(mode, release, Faults(error), degrade.fails_if(lambda value: value == "late"))
 
     def scenario():
         yield Call(degrade.outcome, pay, "1")
