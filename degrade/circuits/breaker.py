@@ -180,6 +180,8 @@ class Breaker(Forkable, pybreaker.CircuitBreakerListener):
         with self.lock:
             now = self.now()
             if strike and retry_after:
+                # Calls that were in flight together hear of the same limit, and make one strike between them.
+                strike = now >= self.held_until
                 self.held_until, self.free_pass = max(self.held_until, now + retry_after), None
             if ticket is self.probe:
                 self.probe, self.next_probe = None, 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from degrade.core.errors import CircuitOpen
 from degrade.core.events import Step, Stop
 from degrade.core.failure import Failure, Kind, Trait
 from degrade.core.frames import Frame
@@ -52,7 +53,9 @@ class Executor(Attempts):
         if failure is not None:
             self.ladder.last_failure = failure
             if not self.refused:
-                self.not_before = self.world.clock.monotonic() + (failure.retry_after or 0.0)
+                # A circuit further down keeps its own service safe, and that tool's fallbacks may answer next time.
+                hint = None if isinstance(failure.error, CircuitOpen) else failure.retry_after
+                self.not_before = self.world.clock.monotonic() + (hint or 0.0)
                 self.ladder.shrink_context |= failure.trait is Trait.OVERFLOW
                 await self.ladder.abandon_attempt()
         return failure

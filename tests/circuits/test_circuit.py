@@ -269,3 +269,19 @@ def test_a_tool_that_calls_another_of_its_circuit_can_probe_and_has_a_place(mode
     order = guarded(circuit)(mode.fn(lambda: (yield Call(token))))
     circuit.open(0)
     assert (call(mode, order, 2), circuit.status) == ([None] * 2, "healthy")
+
+
+def test_callers_who_hear_of_one_rate_limit_together_make_one_strike(mode, box):
+    circuit, arrived, everyone = Circuit("shop"), [], threading.Event()
+
+    @guarded(circuit)
+    @mode.fn
+    def tool():
+        arrived.append(1)
+        if len(arrived) == 12:
+            everyone.set()
+        yield Wait(everyone)
+        raise RateLimitError(4)
+
+    mode.together(*[Call(tool)] * 12)
+    assert circuit.status == "degraded"

@@ -447,3 +447,10 @@ def test_a_decorated_alternative_is_held_to_the_turns_fails_if(mode, box):
     empty = mode.fn(lambda inp: "")
     answer = degrade.fails_if(lambda text: not text)(degrades_to(degrade.guarded(empty))(empty))
     assert mode.call(turn(template="Sorry")(answer), HI).text == "Sorry"
+
+
+def test_an_open_circuit_further_down_does_not_cost_the_step_with_no_tools(mode, box):
+    circuit, backup = degrade.Circuit("model"), Faults(TimeoutError())
+    ask = degrade.guarded(circuit)(degrades_to(mode.fn(lambda: backup()))(mode.fn(lambda: "primary")))
+    circuit.open()
+    assert mode.call(turn(mode.fn(lambda inp: (yield Call(ask)))), HI).stage == "no_tools"
