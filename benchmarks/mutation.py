@@ -34,7 +34,7 @@ TARGETS = (
     "degrade/turns/attempt.py",
     "degrade/turns/journal.py",
 )
-TESTS = ("tests/writes", "tests/pipeline", "tests/turns")
+TESTS = ("tests/writes", "tests/pipeline", "tests/turns", "tests/circuits")
 COPIED = ("degrade", "tests", "examples", "benchmarks")
 PLUGINS = ("benchmarks.mutation_plugin", "degrade.testing.plugin", "pytest_timeout")
 SURVEY_SECONDS = 900

@@ -11,6 +11,8 @@ from pydantic_ai.exceptions import UsageLimitExceeded
 
 import degrade
 from degrade import FallbackPolicy, TurnInput, WriteConflict, for_model, outcome, turn
+from degrade.core.world import runtime
+from degrade.ledger.opening import ledger_of
 from degrade.turns import rollback
 from tests.support.modes import Call, Faults, Sleep, Wait, eventually
 from tests.turns.desk import Desk, effects
@@ -491,3 +493,37 @@ def test_a_task_that_outlives_its_turn_runs_later_turns_as_their_own(mode, box):
     for session in ("bob", "carol"):
         contexts[0].run(mode.call, turn(mode.fn(calls(Call(desk.sms, "x")))), TurnInput("hi", session_id=session))
     assert desk.log == ["sms x"] * 2
+
+
+def test_a_write_that_is_settled_before_the_turn_ends_is_owed_no_notice(mode, box):
+    desk = Desk(mode, downstream_dedupes=True, shared=True)
+    desk.lost.script = [TimeoutError()]
+
+    def body(inp):
+        yield Call(outcome, desk.ticket, "A")
+        other = threading.Thread(target=mode.call, args=(desk.ticket, "A"))
+        other.start(), other.join()
+
+    result = mode.call(turn(mode.fn(body)), HI)
+    assert (effects(result), result.notices) == (["create_ticket done"], ())
+    assert {event.turn for event in box.events} == {HI.turn_id, None}
+
+
+def test_the_result_of_a_tool_whose_inner_write_was_undone_is_void(mode, box):
+    desk, notes = Desk(mode), []
+    outer = for_model(mode.fn(lambda: (yield Call(desk.ticket, "A"))))
+    failing(mode, calls(Call(outer)), ONCE, notes)
+    assert "undone" in notes[1] and "T1" not in notes[1]
+
+
+def test_nothing_is_undone_that_the_ledger_cannot_record(mode, box):
+    desk = Desk(mode)
+    result = failing(mode, calls(Call(desk.ticket, "A"), Call(ledger_of(runtime.world).close)))
+    assert (desk.log, effects(result)) == (["opened A"], ["create_ticket undo_failed"])
+
+
+def test_an_undo_whose_write_the_attempt_has_made_already_is_done(mode, box):
+    release = degrade.idempotent("order")(mode.fn(lambda order: None))
+    desk = Desk(mode, undo=lambda ticket, order: release(order))
+    result = failing(mode, calls(Call(desk.ticket, "A"), Call(box.clock.advance, 1), Call(release, "A")))
+    assert effects(result)[0] == "create_ticket undone"
