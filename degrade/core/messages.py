@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 
-@attrs.frozen
+@attrs.frozen(slots=False, repr=False, eq=False)
 class Messages:
     """Format strings, English by default. A replacement may use the same `{fields}` or fewer."""
 

@@ -9,7 +9,6 @@ import enum
 import io
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from hashlib import blake2b
 from typing import Any
 
 import attrs
@@ -119,7 +118,9 @@ def _flat_pickle(value: Any) -> bytes:
 
 def digest(value: Any) -> str:
     """A hash that is the same in every process and release. Ledger ids are made of it."""
-    return blake2b(ascii(shape(value, by_state)).encode(), digest_size=16).hexdigest()
+    import hashlib  # here, as it loads OpenSSL, which a program that only reads need not pay for
+
+    return hashlib.blake2b(ascii(shape(value, by_state)).encode(), digest_size=16).hexdigest()
 
 
 def snapshot(value: Any) -> Any:

@@ -29,7 +29,7 @@ def _on(errors: On | list[type[BaseException]] | None) -> On | None:
     return tuple(errors) if isinstance(errors, list) else errors
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class FallbackPolicy:
     """How hard a turn tries. The time limits have no default, as one would cut healthy long turns short."""
 
