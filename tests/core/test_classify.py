@@ -220,7 +220,7 @@ def test_the_configured_table_comes_first(configure):
 def test_a_locked_sqlite_database_is_transient_and_a_missing_table_is_not(tmp_path):
     with (
         closing(sqlite3.connect(tmp_path / "db")) as one,
-        closing(sqlite3.connect(tmp_path / "db", 0)) as two,
+        closing(sqlite3.connect(tmp_path / "db", timeout=0)) as two,
     ):
         with pytest.raises(sqlite3.OperationalError) as missing:
             two.execute("select * from nowhere")

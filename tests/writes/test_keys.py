@@ -148,9 +148,11 @@ def test_a_body_that_changes_its_argument_still_replays(mode, box):
 
 def test_arguments_nested_too_deeply_are_refused(mode, box):
     pay, made = payer(mode)
-    deep = functools.reduce(lambda inner, _: [inner], range(5000), [])
-    with pytest.raises(InvalidKey, match="100 levels"):
-        mode.call(pay, "1", deep)
+    deep, endless = functools.reduce(lambda inner, _: (inner,), range(5000), ()), []
+    endless.append(endless)
+    for argument in (deep, endless):
+        with pytest.raises(InvalidKey, match="100 levels"):
+            mode.call(pay, "1", argument)
     assert not made
 
 
