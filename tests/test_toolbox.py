@@ -161,6 +161,7 @@ def test_arguments_arrive_as_their_declared_types(mode, encode):
         ({**GOOD, "boxes": 0}, ">= 1"),
         ({**GOOD, "boxes": True}, "Expected `int`"),
         ({**GOOD, "weight": 0}, "greater than 0"),
+        ({**GOOD, "weight": float("inf")}, "JSON has no number"),
         ({**GOOD, "on": object()}, '"on" is not valid'),
         ({**GOOD, "wrap": "\ud800"}, '"wrap" is not valid'),
         ('{"customer": ', "not valid JSON"),
@@ -297,6 +298,37 @@ def test_stale_result_has_its_notice_once(box, prepare):
     toolbox.call("track")
     box.clock.advance(240)
     assert toolbox.call("track").text.count("4 minutes old") == 1
+
+
+@pytest.mark.parametrize("bind", ["method", "partial"])
+def test_for_model_that_is_bound_afterwards_gives_its_outcome_and_one_notice(box, bind):
+    service = Faults(None, then=ConnectionError())
+
+    class Shop:
+        @for_model
+        @cached_fallback
+        def track(self, order: str):
+            """Say where it is."""
+            return service() or "Leipzig"
+
+    toolbox = Toolbox([Shop().track if bind == "method" else functools.partial(Shop.track, Shop())])
+    (schema,) = toolbox.schemas("anthropic")
+    assert (schema["description"], schema["input_schema"]["required"]) == ("Say where it is.", ["order"])
+    toolbox.call("track", {"order": "42"})
+    box.clock.advance(240)
+    stale = toolbox.call("track", {"order": "42"})
+    assert (stale.source, stale.value, stale.text.count("4 minutes old")) == ("cache", "Leipzig", 1)
+
+
+def test_validator_that_breaks_gives_a_rejection_without_its_text(mode, caplog):
+    def look_up(sku):
+        return {}["token=hunter2"]
+
+    def stock(sku: Annotated[str, pydantic.AfterValidator(look_up)]): ...
+
+    refused = call(mode, Toolbox([stock]), "stock", {"sku": "tea"})
+    assert '"sku" is not valid: KeyError' in refused.text and "KeyError" in caplog.text
+    assert "hunter2" not in refused.text + caplog.text
 
 
 def test_acall_runs_a_sync_tool_off_the_loop_and_inside_the_turn():

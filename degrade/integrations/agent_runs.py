@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from degrade.core.errors import WiringError
 from degrade.core.frames import CURRENT, Frame
 from degrade.core.world import runtime
-from degrade.pipeline.offers import OFFERS, locate, run
+from degrade.pipeline.offers import locate, offered_tool, run
 from degrade.pipeline.outcome import Outcome, Source
 from degrade.pipeline.tool import Tool, tool_under
 
@@ -37,8 +37,8 @@ class HookedTool:
     """A framework's tool, by the name that the model sees and, if it has one, the function behind it."""
 
     def __init__(self, name: str, fn: object = None) -> None:
-        self._tool: Tool | None = getattr(fn, OFFERS, None) or tool_under(fn)
-        self.speaks_for_itself: bool = hasattr(fn, OFFERS)
+        self._tool: Tool | None = offered_tool(fn) or tool_under(fn)
+        self.speaks_for_itself: bool = offered_tool(fn) is not None
         # The turn knows a decorated function by its own name, whatever the framework shows the model.
         self.name: str = name if self._tool is None else self._tool.name
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mcp import MCPError
 from mcp.server.auth.middleware.auth_context import get_access_token
-from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.mcpserver.tools import Tool as McpTool
-from mcp.types import CallToolResult, Icon, InputRequiredResult, TextContent, ToolAnnotations
+from mcp.types import CallToolResult, Icon, TextContent, ToolAnnotations
 
 from degrade.core.frames import CURRENT, Frame, Origin, detached, user
 from degrade.core.world import runtime
 from degrade.integrations.agent_runs import banner, inside
-from degrade.pipeline.offers import OFFERS, offerable, run
+from degrade.pipeline.offers import offerable, offered_tool, run
 from degrade.pipeline.outcome import Outcome
 from degrade.pipeline.tool import tool_under
 
@@ -45,6 +46,12 @@ def hints(fn: Callable[..., Any]) -> ToolAnnotations | None:
 class DegradeServer(MCPServer[T]):
     """An `MCPServer` for decorated tools. Annotations that you give win over those from decorators."""
 
+    if not TYPE_CHECKING:  # checkers keep the parent's signature
+
+        @functools.wraps(MCPServer.__init__)
+        def __init__(self, *args: Any, middleware: Any = None, **kwargs: Any) -> None:
+            super().__init__(*args, middleware=[_as_the_caller, *(middleware or ())], **kwargs)
+
     def add_tool(
         self,
         fn: Callable[..., Any],
@@ -58,16 +65,18 @@ class DegradeServer(MCPServer[T]):
     ) -> None:
         if (derived := hints(fn)) is not None:
             annotations = derived.model_copy(update=annotations.model_dump(exclude_none=True) if annotations else {})
-            if not hasattr(fn, OFFERS):
-                described = McpTool.from_function(fn, name=name, structured_output=structured_output)
-                fn = _served(fn, described.fn_metadata.convert_result)
+        if offered_tool(fn) is None:  # also with no decorator of its own, as it may call tools that have some
+            described = McpTool.from_function(fn, name=name, structured_output=structured_output)
+            fn = _served(
+                fn, described.fn_metadata.convert_result, Exception if derived is None else (ToolError, MCPError)
+            )
         super().add_tool(fn, name, title, description, annotations, icons, meta, structured_output)
 
-    async def call_tool(
-        self, name: str, arguments: dict[str, Any], context: Context[T, Any] | None = None
-    ) -> CallToolResult | InputRequiredResult:
-        with inside(_callers_frame()):
-            return await super().call_tool(name, arguments, context)
+
+async def _as_the_caller(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
+    """Around every request, since resources, prompts and completions may call decorated functions too."""
+    with inside(_callers_frame()):
+        return await call_next(ctx)
 
 
 def _callers_frame() -> Frame:
@@ -79,22 +88,23 @@ def _callers_frame() -> Frame:
     return detached(Origin(user(((token.claims or {}).get("iss"), token.subject or token.token))))
 
 
-def _served(fn: Callable[..., Any], convert: Callable[[Any], Any]) -> Callable[..., Any]:
+def _served(fn: Callable[..., Any], convert: Callable[[Any], Any], passed: Any) -> Callable[..., Any]:
+    """`passed` are the errors that the server reports in its own way, unless they come with a notice."""
     tool, first = offerable(fn)
 
     def serve(*args: Any, **kwargs: Any) -> Any:
-        return _result(run(tool, first + args, kwargs, offered=True), convert)
+        return _result(run(tool, first + args, kwargs, offered=True), convert, passed)
 
     async def aserve(*args: Any, **kwargs: Any) -> Any:
-        return _result(await run(tool, first + args, kwargs, offered=True), convert)
+        return _result(await run(tool, first + args, kwargs, offered=True), convert, passed)
 
     return functools.wraps(fn)(aserve if tool.is_async else serve)
 
 
-def _result(outcome: Outcome[Any], convert: Callable[[Any], Any]) -> Any:
+def _result(outcome: Outcome[Any], convert: Callable[[Any], Any], passed: Any) -> Any:
     notice = banner(outcome)
     if outcome.error is not None:
-        if notice is None and isinstance(outcome.error, ToolError | MCPError):  # written for the client
+        if notice is None and isinstance(outcome.error, passed):
             raise outcome.error
         return CallToolResult(content=[TextContent(type="text", text=outcome.text)], is_error=True)
     if notice is None or not isinstance(result := convert(outcome.value), CallToolResult):

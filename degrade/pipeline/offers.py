@@ -22,6 +22,8 @@ from degrade.pipeline.tool import MARK, Tool, tool_of
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_OFFERS = f"{MARK}offers__"
+
 
 def locate(fn: Callable[..., Any], name: str | None = None) -> tuple[Tool, tuple[Any, ...]]:
     """The pipeline that runs `fn`, and the arguments to put first. Any other function gets one with no policies."""
@@ -118,9 +120,23 @@ def for_model(tool: Callable[..., Any], /) -> Callable[..., Any]:
         wrapper.__name__ = wrapper.__qualname__ = found.name
     if isinstance(tool, functools.partial):
         wrapper.__doc__ = tool.func.__doc__
-    vars(wrapper)[OFFERS] = found
+    vars(wrapper)[_OFFERS] = found
     return wrapper  # type: ignore[no-any-return]
 
 
-OFFERS = f"{MARK}offers__"
-"""Marks what `for_model` returns, so that an integration does not add a notice a second time."""
+def offered_tool(fn: Any) -> Tool | None:
+    """The tool behind what `for_model` has returned. Such a function's result has its notice in it already."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, _OFFERS, None)
+
+
+def without_for_model(fn: Any) -> Any:
+    """The function that `for_model` was given, bound as `fn` is. Else `fn`, as when a decorator is on top."""
+    if offered_tool(fn) is None:
+        return fn
+    if isinstance(fn, functools.partial):
+        return functools.partial(without_for_model(fn.func), *fn.args, **fn.keywords)
+    if isinstance(fn, MethodType):
+        return MethodType(without_for_model(fn.__func__), fn.__self__)
+    return fn if offered_tool(fn.__wrapped__) else fn.__wrapped__

@@ -9,7 +9,7 @@ from typing import Any
 
 from degrade.core.errors import WiringError
 from degrade.pipeline.attempts import Attempts
-from degrade.pipeline.offers import OFFERS
+from degrade.pipeline.offers import offered_tool
 from degrade.pipeline.tool import Tool, tool_under
 from degrade.testing.faults import Fault, Outage
 from degrade.testing.injector import Injector
@@ -78,7 +78,7 @@ def inject(
     if not (all(share >= 0 for share in shares.values()) and sum(shares.values()) <= 1 + 1e-9):
         raise WiringError("inject: chance= takes probabilities from 0 up, which add up to 1 at most.")
 
-    found: Tool = tool_under(tool) or getattr(tool, OFFERS, None) or Tool(tool)
+    found: Tool = tool_under(tool) or offered_tool(tool) or Tool(tool)
     while found.inner is not None and found.turn is None:
         found = found.inner
     injector = _Scripted(found, script, shares, seed)

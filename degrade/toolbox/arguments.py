@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Annotated, Any
 
 import msgspec
 
+from degrade.core.classify import classify, reason
 from degrade.core.errors import Rejected, WiringError
+from degrade.core.failure import Kind
 from degrade.core.signatures import Arguments, Parameters
+from degrade.core.world import log_fault
 from degrade.toolbox.types import JsonType, Schema, is_pydantic_field, json_type
 
 MAX_SIZE = 4_000_000
@@ -110,6 +114,12 @@ class Form:
                     values[name] = expected.decode(msgspec.json.encode(value))
                 except (ValueError, TypeError) as error:
                     problems.append(f"{quoted(name)} is not valid: {error}")
+                except Exception as error:  # from the user's validator, and its text may not be meant for a model
+                    if (failure := classify(error)).kind is Kind.CONTROL:
+                        raise
+                    if failure.kind is not Kind.REJECTED:
+                        log_fault(f"checking an argument of {self.name}", error)
+                    problems.append(f"{quoted(name)} is not valid: {reason(failure)}")
             if len(problems) >= 10:
                 break
         if problems:
@@ -162,6 +172,8 @@ def _measure(arguments: Mapping[str, Any]) -> None:
                 below += value
                 if isinstance(value, Mapping):
                     below += value.values()
+            elif isinstance(value, float) and not math.isfinite(value):  # it would be encoded as null
+                raise Rejected(f"the arguments hold {value}, which JSON has no number for")
         if size > MAX_SIZE:
             raise Rejected(_TOO_LARGE)
         if not (level := below):

@@ -15,7 +15,7 @@ from degrade.core.classify import classify
 from degrade.core.errors import Rejected, WiringError
 from degrade.core.frames import CURRENT
 from degrade.pipeline.limits import unwrap
-from degrade.pipeline.offers import OFFERS, offerable, run
+from degrade.pipeline.offers import offerable, offered_tool, run, without_for_model
 from degrade.pipeline.outcome import Outcome, Source
 from degrade.pipeline.ports import AWAITING
 from degrade.toolbox import docstrings
@@ -34,10 +34,9 @@ class _Entry:
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise WiringError(f"Toolbox takes functions, and got a {type(fn).__name__}. Pass the function itself.")
-        given = getattr(fn, "__name__", None)
-        if hasattr(fn, OFFERS) and not hasattr(fn.__wrapped__, OFFERS):  # type: ignore[attr-defined]
-            fn = fn.__wrapped__  # type: ignore[attr-defined]
-        self.has_text = hasattr(fn, OFFERS)
+        given, docstring = getattr(fn, "__name__", None), _docstring(fn)
+        fn = without_for_model(fn)
+        self.has_text = offered_tool(fn) is not None
         """Somebody's decorator is on top of `for_model`, so the value has its notice in it already."""
         self.tool, self.first = offerable(fn)
         name = given or self.tool.name
@@ -46,7 +45,7 @@ class _Entry:
                 f"Toolbox: the model APIs refuse the name {name!r}. Give the function a __name__ of up to 64 ASCII "
                 "letters, digits, underscores and hyphens."
             )
-        description, described = docstrings.split(_docstring(fn))
+        description, described = docstrings.split(docstring)
         self.about = {"name": name} | ({"description": description} if description else {})
         self.form = Form(fn, name, described)
         self.schema = msgspec.json.encode(self.form.schema)

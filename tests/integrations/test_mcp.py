@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
-from mcp.server.mcpserver import Context
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.shared.exceptions import UrlElicitationRequiredError
 from mcp.types import ElicitRequestURLParams, InputRequiredResult, ToolAnnotations
 
@@ -77,8 +77,8 @@ def test_client_gets_notices_beside_unchanged_results(transport, tmp_path, box):
     asyncio.run(talk())
 
 
-@pytest.mark.parametrize("prepare", [lambda tool: tool, for_model], ids=["decorated", "for_model"])
-def test_signed_in_users_never_get_each_others_cached_results(tmp_path, box, prepare):
+@pytest.mark.parametrize("way", ["tool", "for_model", "resource", "prompt"])
+def test_signed_in_users_never_get_each_others_cached_results(tmp_path, box, way):
     class Verifier:
         async def verify_token(self, token):
             return AccessToken(token=token, client_id="one app", scopes=[], subject=token.partition("-")[0])
@@ -86,18 +86,24 @@ def test_signed_in_users_never_get_each_others_cached_results(tmp_path, box, pre
     auth = AuthSettings(issuer_url="http://127.0.0.1/", resource_server_url=None)
     server, service = DegradeServer("shop", token_verifier=Verifier(), auth=auth), Faults(None, then=ConnectionError())
 
-    @server.tool()
-    @prepare
     @cached_fallback
     def my_orders() -> str:
         return service() or f"orders of {get_access_token().subject}"
+
+    server.add_tool(for_model(my_orders) if way == "for_model" else my_orders)
+    server.resource("shop://orders")(my_orders)
+    server.prompt()(my_orders)
 
     async def ask(address, token):
         async with (
             httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, trust_env=False) as http,
             Client(streamable_http_client(address, http_client=http)) as client,
         ):
-            return "".join(texts(await client.call_tool("my_orders", {})))
+            with contextlib.suppress(MCPError):
+                if way == "resource":
+                    return str(await client.read_resource("shop://orders"))
+                return str(await (client.get_prompt if way == "prompt" else client.call_tool)("my_orders", {}))
+            return ""
 
     async def talk():
         async with over_http(tmp_path, server) as address:
@@ -125,6 +131,31 @@ def test_for_model_tool_has_its_hints_and_one_notice(shop, box):
     shop.fault = ConnectionError()
     assert "".join(texts(call(server, "track_order", {"order_id": "42"}))).count("10 minutes old") == 1
     assert asyncio.run(server.list_tools())[0].annotations == ToolAnnotations(read_only_hint=True, open_world_hint=True)
+
+
+def test_undecorated_tool_passes_on_the_notices_of_the_tools_that_it_calls(shop, box):
+    server = DegradeServer("shop")
+
+    @server.tool()
+    def summary(order_id: str) -> str:
+        return f"Found: {shop.track_order(order_id)}"
+
+    fresh = call(server, "summary", {"order_id": "42"})
+    box.clock.advance(600)
+    shop.fault = ConnectionError()
+    stale = call(server, "summary", {"order_id": "42"})
+    assert stale.structured_content == fresh.structured_content and "10 minutes old" in texts(stale)[-1]
+
+
+def test_undecorated_tool_fails_as_on_a_plain_server(box):
+    def broken() -> str:
+        raise ValueError("no")
+
+    servers = DegradeServer("shop"), MCPServer("shop")
+    for server in servers:
+        server.add_tool(broken)
+    ours, plain = (call(server, "broken", {}) for server in servers)
+    assert ours == plain and ours.is_error
 
 
 def test_context_reaches_the_tool_and_its_scope(box):
