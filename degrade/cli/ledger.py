@@ -50,7 +50,7 @@ def register(subparsers: Any) -> None:
     which.add_argument("--all", action="store_true", help="records in any state")
     which.add_argument("--state", action="append", choices=_STATES, metavar="STATE", help=", ".join(_STATES))
     parser.add_argument("--kind", action="append", choices=list(survey.KINDS))
-    parser.add_argument("--tool", help="a tool's name, with or without its module")
+    parser.add_argument("--tool", type=output.printable, help="a tool's name, with or without its module")
     parser.add_argument("--limit", type=positive, metavar="N", help=f"default: {ROWS} in a table, and all in JSON")
 
     add("show", _show, "show a record, with its stored values and the records that belong to it")

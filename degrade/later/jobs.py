@@ -32,6 +32,10 @@ class Verdict:
     retry_after: float | None = None
     ran: bool = True
     """False when the body never started, which does not use up an attempt."""
+    notice: str | None = None
+    age: float | None = None
+    irreversible: str | None = None
+    subject: str | None = None
 
 
 def backoff(failures: int) -> float:
@@ -54,39 +58,39 @@ def leased(job: JobRecord, holder: str, until: float) -> JobRecord:
 
 def judged(job: JobRecord, verdict: Verdict, now: float, lease: float) -> JobRecord:
     attempts = job.attempts - (not verdict.ran)
+    job = attrs.evolve(
+        job,
+        attempts=attempts,
+        error_type=verdict.error_type,
+        irreversible=verdict.irreversible,
+        subject=verdict.subject,
+    )
     if verdict.state is not S.PENDING:  # the worker keeps it until it has told of the outcome
         return move(
-            job,
-            verdict.state,
-            attempts=attempts,
-            result=verdict.result,
-            error_type=verdict.error_type,
-            due_at=now + lease,
+            job, verdict.state, result=verdict.result, notice=verdict.notice, age=verdict.age, due_at=now + lease
         )
     not_before = now + (verdict.retry_after or 0.0)
     due_at = min(job.give_up_at, max(not_before, now + backoff(attempts if verdict.ran else 0)))
-    return move(
-        job,
-        S.PENDING,
-        attempts=attempts,
-        holder=None,
-        not_before=min(not_before, due_at),
-        due_at=due_at,
-        error_type=verdict.error_type,
-    )
+    return move(job, S.PENDING, holder=None, not_before=min(not_before, due_at), due_at=due_at)
+
+
+def cleared(job: JobRecord) -> JobRecord:
+    """A person has looked into it, so what its last try left to be said no longer holds."""
+    return attrs.evolve(job, notice=None, age=None, irreversible=None, subject=None)
 
 
 def restarted(job: JobRecord, now: float) -> JobRecord:
     """A person wants it run now. A dead job gets its attempts and its time again."""
     if job.state is S.DEAD:
         job = attrs.evolve(job, attempts=0, created_at=now, give_up_at=now + job.give_up_at - job.created_at)
-    return move(job, S.PENDING, holder=None, due_at=now, not_before=now, notifications=0)
+    return move(cleared(job), S.PENDING, holder=None, due_at=now, not_before=now, notifications=0)
 
 
 def closed(job: JobRecord, state: S, result: bytes | None, now: float) -> JobRecord:
     """A person has ended it. `notify` is owed the news, unless it has heard of the failure already."""
     told = state is S.DROPPED and job.state is S.DEAD and job.due_at is None
-    return move(job, state, holder=None, result=result, due_at=None if told else now, not_before=now, notifications=0)
+    due_at = None if told else now
+    return move(cleared(job), state, holder=None, result=result, due_at=due_at, not_before=now, notifications=0)
 
 
 def notified(job: JobRecord, heard: bool, now: float) -> JobRecord:

@@ -48,6 +48,8 @@ def resolve(
         case.require_idle(force)
         if applied is None:
             return case.drop(record)
+        if force and result is not None and case.write is not None and case.state is S.DONE and case.job is None:
+            return [attrs.evolve(case.write, result=result)]
         return case.applied(result) if applied else case.not_applied()
 
     return _change(ledger, prefix, plan)
@@ -129,7 +131,8 @@ class _Case:
 
     def require_unsettled(self) -> None:
         if self.write and self.job is None and self.state not in (S.UNKNOWN, S.QUEUED, S.UNDO_FAILED):
-            raise Refused(f"The write {self.write.id} is {self.state}, so there is nothing to settle.")
+            mend = " To replace its result, pass --applied --result JSON --force." if self.state is S.DONE else ""
+            raise Refused(f"The write {self.write.id} is {self.state}, so there is nothing to settle.{mend}")
 
     def _taken(self) -> WriteRecord:
         """A person settles a write as a caller does, by holding it. Only what they leave is stored."""
@@ -154,6 +157,8 @@ class _Case:
         """The work is still owed: a waiting job goes on, and a dead one stays to be retried or dropped."""
         self.require_unsettled()
         if self.write is None:
+            if self.job is not None and self.job.irreversible is not None:
+                return [jobs.restarted(self.job, self.now) if self.job.state in jobs.OPEN else jobs.cleared(self.job)]
             raise Refused("This job holds no write. Run it with `degrade ledger retry`, or resolve it with no option.")
         if self.state is S.UNDO_FAILED:
             return [states.move(self.write, S.UNDONE, holder=None, error_type=None)]
@@ -161,7 +166,7 @@ class _Case:
             raise Refused(f"The write {self.write.id} is done: its result came late. Resolve it with --applied.")
         if self.job is not None and self.job.state in jobs.OPEN:
             return [self._queued(), jobs.restarted(self.job, self.now)]
-        return [states.freed(self._taken()), *filter(None, [self.job])]
+        return [states.freed(self._taken()), *([jobs.cleared(self.job)] if self.job else [])]
 
     def drop(self, named: AnyRecord) -> list[AnyRecord]:
         if named is not self.job or self.job is None:
@@ -181,6 +186,11 @@ class _Case:
         if self.job.write_id is not None and self.write is None:
             raise Refused(f"A later call has taken the key of job {self.job.id}. Resolve the job, to drop it.")
         self.require_certain()
+        if self.job.irreversible is not None:
+            raise Refused(
+                f"The job {self.job.id} has started {self.job.irreversible}, which a retry would run again. Finish the "
+                "work by hand and resolve it with --applied, or if none of it took effect, with --not-applied."
+            )
         # A write that is done stays so, and its job only tells of the result.
         write = [self._queued()] if self.state in (S.FREE, S.QUEUED) else []
         return [*write, jobs.restarted(self.job, self.now)]

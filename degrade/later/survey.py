@@ -67,6 +67,7 @@ class Item:
                 parts = [record.key and f"key {record.key}", record.error_type]
             case JobRecord():
                 parts = [f"{record.attempts} attempt(s)", record.error_type]
+                parts.append(record.irreversible and f"started {record.irreversible}")
             case TurnRecord():
                 parts = [f"turn {record.turn_id}"]
             case IncidentRecord():
@@ -139,15 +140,19 @@ def find(ledger: Ledger, prefix: str) -> Item:
 
 
 def related(ledger: Ledger, record: AnyRecord) -> list[Item]:
-    """A write's job and alternative, a job's write, a turn's writes, an incident's subject."""
+    """A write's job and alternative, a job's write, a turn's writes, and what a job or an incident is about."""
     found: list[AnyRecord | None]
     match record:
         case WriteRecord():
             found = [ledger.get(JobRecord, record.job or ""), ledger.get(WriteRecord, record.via or "")]
         case JobRecord():
-            found = [ledger.get(WriteRecord, record.write_id or "")]
+            found = [ledger.get(WriteRecord, record.write_id or ""), *_subject(ledger, record.subject)]
         case TurnRecord():
             found = [*ledger.select(WriteRecord, "turn = ? ORDER BY created_at", record.id)]
         case IncidentRecord():
-            found = [ledger.get(WriteRecord, record.subject or ""), ledger.get(JobRecord, record.subject or "")]
-    return [item(each, ledger.now()) for each in found if each is not None]
+            found = _subject(ledger, record.subject)
+    return [item(each, ledger.now()) for each in dict.fromkeys(found) if each is not None]
+
+
+def _subject(ledger: Ledger, id: str | None) -> list[AnyRecord | None]:
+    return [ledger.get(WriteRecord, id or ""), ledger.get(JobRecord, id or "")]

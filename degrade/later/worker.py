@@ -35,8 +35,8 @@ class Runner(Protocol):
     def module(self) -> str:
         """What `degrade worker` has to import."""
 
-    def attempt(self, job: JobRecord) -> tuple[jobs.Verdict, Any]:
-        """Try once. Also returns the outcome, for `tell`."""
+    def attempt(self, job: JobRecord) -> tuple[JobRecord, jobs.Verdict, Any]:
+        """Try once. Returns the job as the try last stored it, how it went, and the outcome for `tell`."""
 
     def tell(self, job: JobRecord, outcome: Any) -> bool:
         """Escalate a dead job and call `notify`. The outcome is None if another worker had it. False to try again."""
@@ -144,7 +144,7 @@ class Worker(Forkable):
         try:
             outcome = None
             if mine.state in jobs.OPEN:
-                verdict, outcome = runner.attempt(mine)
+                mine, verdict, outcome = runner.attempt(mine)
                 mine = self._save(ledger, runner, jobs.judged(mine, verdict, ledger.now(), lease))
             if mine is not None and mine.state not in jobs.OPEN:
                 heard = runner.tell(mine, outcome)

@@ -108,6 +108,13 @@ class JobRecord(Record):
     error_type: str | None = None
     notifications: int = 0
     """How often telling of the final outcome has been tried."""
+    notice: str | None = None
+    age: float | None = None
+    """With `notice`, what marks the final outcome, for a `notify` that is tried later."""
+    irreversible: str | None = None
+    """A tool with no key that a try has started, and that another try would run again."""
+    subject: str | None = None
+    """The write or job inside it that it ended on."""
 
 
 @attrs.frozen(kw_only=True, slots=False)

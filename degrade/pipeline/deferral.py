@@ -18,6 +18,7 @@ from degrade.later import jobs
 from degrade.ledger import codec
 from degrade.ledger.opening import ledger_of
 from degrade.ledger.records import JobRecord, JobState, WriteState
+from degrade.ledger.store import Ledger
 from degrade.pipeline.jobs import stored_arguments, watch_alerts, worker_of
 from degrade.pipeline.tool import Tool
 from degrade.pipeline.write import WriteCall
@@ -73,6 +74,18 @@ async def enqueue(call: Call, failure: Failure) -> Deferred | None:
     return Deferred(f"{call.tool.name} is queued as job {job.id}, and will run later.", job.id)
 
 
+def _place(ledger: Ledger, job_id: str) -> tuple[str, JobRecord | None]:
+    """An equal call's open job, or else a place for a new one. An ended job stays while somebody must hear of it."""
+    spare = None
+    while (found := ledger.get(JobRecord, job_id)) is not None:
+        if found.state in jobs.OPEN:
+            return job_id, found
+        if found.due_at is None and found.irreversible is None:
+            spare = spare or found
+        job_id = digest(("after", job_id))
+    return spare.id if spare else job_id, spare
+
+
 def _enqueue(call: Call, failure: Failure) -> JobRecord:
     tool, policy, ledger = call.tool, call.tool.defer, ledger_of(call.world)
     assert policy is not None and isinstance(call.stored, bytes)
@@ -80,11 +93,11 @@ def _enqueue(call: Call, failure: Failure) -> JobRecord:
     named: dict[str, Any] = tool.parameters.named(*stored_arguments(tool, call.stored))
     owner = (policy.scope and user(tool.picker(policy.scope)(named))) or call.parent.owner()
     same = claim.record.request_id if claim else (owner, [named[name] for name in tool.parameters.data])
-    job_id = digest(("job", tool.identity, same))
+    first_id = digest(("job", tool.identity, same))
     hint = max(each.retry_after or 0.0 for each in (failure, *call.failures[-1:]))
     while True:
-        now, found = ledger.now(), ledger.get(JobRecord, job_id)
-        if found is not None and (found.state in jobs.OPEN or (claim is None and found.due_at is not None)):
+        now, (job_id, found) = ledger.now(), _place(ledger, first_id)
+        if found is not None and found.state in jobs.OPEN:
             if claim is None:
                 return found
             job = found

@@ -69,6 +69,8 @@ class WriteCall(Call):
         try:
             if self.parent.turn is not None:
                 await self.parent.turn.admit_write(self)
+            if policy is None:
+                await self._bar_job()
             await self._cover()
             if await self._acquire():
                 await self.recover(await self._first_attempt())
@@ -112,6 +114,12 @@ class WriteCall(Call):
             turn=turn,
             session=origin.session if origin and tool.irreversible else None,
         )
+
+    async def _bar_job(self) -> None:
+        """Inside a deferred job, no key would stop the next worker from repeating this if ours dies."""
+        for frame in self.parent.lineage():
+            if getattr(frame.call, "job", None) is not None:
+                await self.port.io(functools.partial(frame.call.bar, self))
 
     async def _cover(self) -> None:
         """If this is a write's alternative, have that write's record point here first."""

@@ -111,6 +111,22 @@ def test_result_that_a_person_gives_replays_as_the_declared_type(command):
     assert "nothing to settle" in command("resolve", write_id, "--not-applied")
 
 
+def test_mistyped_result_is_replaced_only_by_force(command):
+    pay, service = paying(TimeoutError())
+    write_id = outcome(pay, "a").error.write_id
+    command("resolve", write_id, "--applied", "--result", '"R-9"')
+    assert type(outcome(pay, "a").error) is AlreadyDone
+    mended = "resolve", write_id, "--applied", "--result", '{"number": 9, "on": "2027-01-02"}'
+    assert "--force" in command(*mended)
+    command(*mended, "--force")
+    assert pay("a").number == 9 and service.hits == 1
+
+
+def test_tool_name_that_is_not_text_matches_nothing(ledger, command):
+    ledger.save(a_write())
+    assert command("list", "--all", "--tool", "pay\udcff") == []
+
+
 def test_list_shows_what_needs_a_person_and_each_can_be_settled(ledger, command, queued):
     queued(BUSY)
     for state in ("unknown", "undo_failed", "done", "free", "undone"):
