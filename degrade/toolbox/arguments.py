@@ -6,8 +6,10 @@ import functools
 import inspect
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from inspect import Parameter
+from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
@@ -140,6 +142,7 @@ def _bound_keywords(fn: Any) -> set[str]:
 
 
 def _parse(arguments: object) -> Mapping[str, Any]:
+    small = type(arguments) is str and len(arguments) <= MAX_VALUES and sum(map(arguments.count, "[{")) <= MAX_DEPTH
     if isinstance(arguments, str | bytes):
         if len(arguments) > MAX_SIZE:
             raise Rejected(_TOO_LARGE)
@@ -153,7 +156,8 @@ def _parse(arguments: object) -> Mapping[str, Any]:
         return {}
     if not isinstance(arguments, Mapping):
         raise Rejected("the arguments must be one JSON object, with a key for each")
-    _measure(arguments)
+    if not small:
+        _measure(arguments)
     return arguments
 
 
@@ -162,20 +166,23 @@ def _measure(arguments: Mapping[str, Any]) -> None:
     level: list[Any] = [arguments]
     size = count = 0
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
+        by_type: defaultdict[type, list[Any]] = defaultdict(list)
         for value in level:
-            if isinstance(value, str | bytes):
-                size += len(value)
-            elif isinstance(value, list | tuple | Mapping):
-                if (count := count + len(value)) > MAX_VALUES:
+            by_type[type(value)].append(value)
+        level = []
+        for cls, values in by_type.items():
+            if issubclass(cls, str | bytes):
+                size += sum(map(len, values))
+            elif issubclass(cls, list | tuple | Mapping):
+                if (count := count + sum(map(len, values))) > MAX_VALUES:
                     raise Rejected(_TOO_LARGE)
-                below += value
-                if isinstance(value, Mapping):
-                    below += value.values()
-            elif isinstance(value, float) and not math.isfinite(value):  # it would be encoded as null
-                raise Rejected(f"the arguments hold {value}, which JSON has no number for")
+                level += chain.from_iterable(values)
+                if issubclass(cls, Mapping):
+                    level += chain.from_iterable(map(cls.values, values))
+            elif cls is float and not all(map(math.isfinite, values)):  # they would be encoded as null
+                raise Rejected("the arguments hold an infinity or NaN, which JSON has no number for")
         if size > MAX_SIZE:
             raise Rejected(_TOO_LARGE)
-        if not (level := below):
+        if not level:
             return
     raise Rejected(_TOO_DEEP)
