@@ -69,6 +69,8 @@ _UNPREPARED = Live(object())
 class Tool:
     """A body, and the policies on it from the top decorator down."""
 
+    __slots__ = ("__dict__", "__weakref__", "live")  # each call reads `live`, and a slot is quicker
+
     def __init__(
         self,
         fn: Callable[..., Any],
