@@ -6,9 +6,10 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import functools
 import io
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -53,7 +54,9 @@ def shape(value: Any, opaque: Callable[[Any, int], Hashable], depth: int = 0) ->
     if (fields := _fields(value)) is not None:
         pairs = [(shape(key, opaque, depth), shape(item, opaque, depth)) for key, item in fields]
         return name, *sorted(pairs, key=lambda pair: ascii(pair[0]))
-    if isinstance(value, str | bytes | bytearray | int) or any(
+    if isinstance(value, str):
+        return name, str.__str__(value), None  # its own `__str__` may mask it
+    if isinstance(value, bytes | bytearray | int) or any(
         base.__name__ in _SPELLED or (base.__name__ in _TEMPORAL and base.__module__ == "datetime")
         for base in cls.__mro__
     ):
@@ -64,19 +67,23 @@ def shape(value: Any, opaque: Callable[[Any, int], Hashable], depth: int = 0) ->
 
 def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
     cls = type(value)
-    if isinstance(value, Mapping):
-        return value.items()
+    if isinstance(value, Mapping):  # for a query string's, `items` gives one value of each key
+        every: Any = getattr(cls, "multi_items", None) or getattr(cls, "lists", None)
+        return every(value) if callable(every) else value.items()
     if is_pydantic(cls):
         return [*value, *(value.__pydantic_private__ or {}).items()]
-    if dataclasses.is_dataclass(cls):
-        names = [field.name for field in dataclasses.fields(cls)]
-    elif attrs.has(cls):
-        names = [field.name for field in attrs.fields(cls)]
-    elif hasattr(cls, "__struct_fields__"):
-        names = cls.__struct_fields__
-    else:
+    if (names := field_names(cls)) is None:
         return None
+    for other in getattr(value, "__dict__", {}).keys() - names:
+        if other[:2] != "__" and not isinstance(getattr(cls, other, None), functools.cached_property):
+            return None  # its fields are not all of it
     return [(name, getattr(value, name, None)) for name in names]
+
+
+def field_names(cls: type) -> Sequence[str] | None:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return [field.name for field in attrs.fields(cls)] if attrs.has(cls) else getattr(cls, "__struct_fields__", None)
 
 
 def asks_for_input(value: Any) -> bool:

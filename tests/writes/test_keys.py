@@ -16,6 +16,12 @@ class Order:
     amount: int = 10
 
 
+class SignedOrder(Order):
+    def __init__(self, user):
+        super().__init__(1)
+        self.user = user
+
+
 class Money:
     def __init__(self, cents):
         self._cents, self._lock = cents, threading.Lock()
@@ -96,7 +102,9 @@ def test_a_partials_fixed_arguments_count(mode, box):
     assert mode.call(sms, 1) == "sms" and isinstance(mode.outcome(mail, 1).error, WriteConflict)
 
 
-@pytest.mark.parametrize("key", [None, "", object(), threading.Lock()], ids=lambda key: type(key).__name__)
+@pytest.mark.parametrize(
+    "key", [None, "", object(), threading.Lock(), SignedOrder("ann")], ids=lambda key: type(key).__name__
+)
 def test_a_useless_key_is_an_error_before_the_body(mode, box, key):
     pay, made = payer(mode)
     with pytest.raises(InvalidKey):
@@ -128,6 +136,12 @@ def test_a_key_inside_an_argument_leaves_the_rest_to_be_compared(mode, box, key)
     pay, _ = payer(mode, key)
     assert mode.call(pay, Order(1)) == mode.call(pay, Order(1)) == 1
     assert isinstance(mode.outcome(pay, Order(1, 99)).error, WriteConflict)
+
+
+def test_attributes_that_a_dataclass_does_not_declare_are_compared(mode, box):
+    pay = idempotent(key="order.id")(mode.fn(lambda order: None))
+    results = [mode.outcome(pay, SignedOrder(user)) for user in ("ann", "ann", "bob")]
+    assert results[1].source == "replay" and type(results[2].error) is WriteConflict
 
 
 def test_a_callback_may_normalise_the_key(mode, box):
