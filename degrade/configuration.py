@@ -71,7 +71,8 @@ def _ledger(value: Any) -> str:
 
 def _observers(value: Any) -> tuple[Observer, ...]:
     each = tuple(value) if isinstance(value, Iterable) else (None,)
-    return _require(all(map(callable, each)), each, "observers= takes a list of callables.")
+    fits = all(callable(observer) and not is_async(observer) for observer in each)
+    return _require(fits, each, "observers= takes a list of callables, none of them async.")
 
 
 def _errors(value: Any) -> dict[Any, Kind]:

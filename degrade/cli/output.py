@@ -46,9 +46,9 @@ def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[obj
 def load_module(name_or_path: str) -> ModuleType:
     """Import a module by its name, or a file under the name that it has when run as a script."""
     name, folder = name_or_path, os.getcwd()
-    if name_or_path.endswith(".py") or os.sep in name_or_path:
+    if name_or_path.endswith(".py") or os.sep in name_or_path or name_or_path[:1] in ("", "."):
         if not os.path.isfile(name_or_path):
-            raise DegradeError(f"There is no file {name_or_path}.")
+            raise DegradeError(f"There is no file {name_or_path}. Give a module's name, or the path of a .py file.")
         from degrade.pipeline.tool import module_at
 
         folder, name = module_at(name_or_path)

@@ -97,7 +97,7 @@ def _judge(error: BaseException, seen: dict[int, _Verdict], depth: int) -> _Verd
 
 def _judge_new(error: BaseException, seen: dict[int, _Verdict], depth: int) -> _Verdict:
     ours = type(error).__module__ == errors.__name__  # then there is no response to search
-    wait = reading.seconds(peek(error, "retry_after")) if ours else reading.retry_after(error)
+    wait = reading.wait_for(peek(error, "retry_after")) if ours else reading.retry_after(error)
     if isinstance(error, _FINAL):
         return _Verdict(Kind.BROKEN, Trait.FINAL, wait)
     role = profile(error).role if ours else reading.role(error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from degrade.core import clients
@@ -153,16 +153,23 @@ def seconds(value: object) -> float | None:
     return None
 
 
+def wait_for(value: object) -> float | None:
+    """As `seconds`, and also from a moment or from what a `Retry-After` header holds."""
+    if isinstance(value, str | bytes | datetime):
+        number = _attempt(float, value)
+        value = _attempt(_until, value) if number is None else number
+    return seconds(value)
+
+
 def retry_after(error: BaseException) -> float | None:
     """How long the error or its response asks us to wait."""
-    if (wait := seconds(peek(error, "retry_after"))) is not None:
+    if (wait := wait_for(peek(error, "retry_after"))) is not None:
         return wait
     for name in ("retry-after-ms", "x-amz-retry-after"):
         if (wait := seconds(_attempt(float, header(error, name) or ""))) is not None:
             return wait / 1000
     if (value := header(error, "retry-after")) is not None:
-        number = _attempt(float, value)
-        return seconds(_attempt(_until, value) if number is None else number)
+        return wait_for(value)
     details = peek(error, "details", "error", "details")  # Google's RetryInfo
     for detail in details if isinstance(details, list) else ():
         if isinstance(delay := peek(detail, "retryDelay"), str):
@@ -170,10 +177,10 @@ def retry_after(error: BaseException) -> float | None:
     return None
 
 
-def _until(http_date: str) -> float:
+def _until(when: str | datetime) -> float:
     from email.utils import parsedate_to_datetime
 
-    moment = parsedate_to_datetime(http_date)
+    moment = when.astimezone() if isinstance(when, datetime) else parsedate_to_datetime(when)
     return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - runtime.world.clock.time())
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import attrs
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 log: logging.Logger = logging.getLogger("degrade")
+_observing: ContextVar[bool] = ContextVar("degrade.observing", default=False)
 
 
 class Queue(Protocol):
@@ -90,13 +92,19 @@ class World:
         enter(runtime.world)
 
     def emit(self, name: Step, extra: tuple[Observer, ...] = (), /, **fields: Any) -> None:
-        if observers := self.observers + extra:
-            event = Event(name, self.clock.time(), **fields)
-            for observer in observers:
-                try:
-                    observer(event)
-                except Exception as error:
-                    log_fault("an observer", error)
+        # An observer may call a decorated function. Were it to hear of that call too, it would never finish.
+        if (observers := self.observers + extra) and not _observing.get():
+            event, token = Event(name, self.clock.time(), **fields), _observing.set(True)
+            try:
+                for observer in observers:
+                    try:
+                        observer(event)
+                    except (KeyboardInterrupt, SystemExit):
+                        raise
+                    except BaseException as error:
+                        log_fault("an observer", error)
+            finally:
+                _observing.reset(token)
 
 
 class Runtime:

@@ -114,7 +114,7 @@ class Form:
             else:
                 try:
                     values[name] = expected.decode(msgspec.json.encode(value))
-                except (ValueError, TypeError) as error:
+                except (ValueError, TypeError, msgspec.DecodeError) as error:
                     problems.append(f"{quoted(name)} is not valid: {error}")
                 except Exception as error:  # from the user's validator, and its text may not be meant for a model
                     if (failure := classify(error)).kind is Kind.CONTROL:
@@ -150,7 +150,7 @@ def _parse(arguments: object) -> Mapping[str, Any]:
             arguments = msgspec.json.decode(arguments) if arguments.strip() else None
         except RecursionError:
             raise Rejected(_TOO_DEEP) from None
-        except ValueError as error:
+        except (ValueError, msgspec.DecodeError) as error:
             raise Rejected(f"the arguments are not valid JSON: {error}") from None
     if arguments is None:
         return {}

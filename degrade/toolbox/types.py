@@ -24,7 +24,7 @@ class JsonType:
     definitions: dict[str, Schema]
     """What the schema refers to, to be put under `$defs` at the top."""
     decode: Callable[[bytes], Any]
-    """Raises `ValueError`, with what a model needs to mend the value."""
+    """Raises `ValueError` or msgspec's `DecodeError`, with what a model needs to mend the value."""
 
 
 def json_type(hint: Any, references: str = "#/$defs/") -> JsonType:

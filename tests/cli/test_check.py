@@ -140,3 +140,8 @@ def test_a_module_that_cannot_be_checked_does_not_pass(check, source, code, said
     done = check("app", **({} if source is None else {"app": source}))
     assert done.returncode == code
     assert said in done.stdout + done.stderr
+
+
+def test_a_folder_is_not_a_module(check):
+    done = check(".")
+    assert done.returncode == 2 and "Give a module's name" in done.stderr

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import weakref
 from contextlib import closing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import agents
 import attrs
@@ -192,9 +192,12 @@ def test_asyncio_time_limits_are_transient():
     [
         (Vendor(retry_after=timedelta(minutes=1)), 60),
         (Vendor(status_code=429, headers={"Retry-After": "3"}), 3),
+        (RateLimitError("3"), 3),
+        (Vendor(retry_after="Sat, 01 Jan 2000 00:00:00 GMT"), 0),
+        (Vendor(retry_after=datetime(2000, 1, 1, tzinfo=UTC)), 0),
         (caused(Vendor(), RateLimitError(2)), 2),
         (group(RateLimitError(2), RateLimitError(9), TimeoutError()), 9),
-        *((Vendor(retry_after=bad), None) for bad in (float("nan"), float("inf"), 10**400, -1, True, "3", [])),
+        *((Vendor(retry_after=bad), None) for bad in (float("nan"), float("inf"), 10**400, -1, True, "soon", [])),
     ],
 )
 def test_retry_after(error, seconds):
@@ -437,4 +440,6 @@ def test_type_checkers_enforce_structured(checker, tmp_path, request):
     command = [sys.executable, "-m", checker, *options, "case.py"]
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     found = {int(line) for line in re.findall(r"case\.py:(\d+)\S* (?:- )?error", output)}
+    # An older mypy blames the class, and a newer one its decorator.
+    found = {number - TYPED.splitlines()[number - 1].startswith("class") for number in found}
     assert found == {number for number, line in enumerate(TYPED.splitlines(), 1) if "refused" in line}, output

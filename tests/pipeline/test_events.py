@@ -54,6 +54,7 @@ def test_an_observer_hears_tools_that_were_already_running_inline_and_cannot_bre
         {"alerter": "not a url"},
         {"owner": "alice"},
         {"owner": asyncio.sleep},
+        {"observers": [asyncio.sleep]},
         {"queue": object()},
         {"lease": 0},
     ],
@@ -62,3 +63,19 @@ def test_an_observer_hears_tools_that_were_already_running_inline_and_cannot_bre
 def test_bad_settings_are_refused(box, settings):
     with pytest.raises(degrade.WiringError, match="configure"):
         degrade.configure(**settings)
+
+
+def test_an_observer_does_not_hear_of_its_own_calls_and_cannot_cancel_one(mode, box):
+    shipped = []
+    ship = degrade.retryable(lambda event: shipped.append(event.tool))
+
+    def cancelled(event):
+        raise asyncio.CancelledError
+
+    @degrade.retryable
+    @mode.fn
+    def price():
+        return 1
+
+    degrade.configure(observers=[ship, cancelled])
+    assert mode.call(price) == 1 and shipped == ["price"] * 4
