@@ -14,6 +14,7 @@ import pytest
 from degrade import (
     Circuit,
     Kind,
+    RateLimitError,
     Toolbox,
     TurnInput,
     WiringError,
@@ -280,6 +281,17 @@ def test_tool_is_listed_only_while_it_can_answer():
     assert [tool["name"] for tool in toolbox.schemas("anthropic")] == ["price"]
     circuit.close()
     assert len(toolbox.schemas("anthropic")) == 2
+
+
+def test_tool_is_not_listed_while_a_retry_after_holds_for_longer_than_a_call_would_wait(box):
+    @guarded
+    def stock():
+        raise RateLimitError(3600)
+
+    toolbox = Toolbox([stock])
+    assert not toolbox.call("stock").ok and toolbox.schemas("anthropic") == []
+    box.clock.advance(3590)
+    assert len(toolbox.schemas("anthropic")) == 1
 
 
 def logged(fn):

@@ -44,7 +44,8 @@ class Beneath:
     def __init__(self) -> None:
         self.unsettled: dict[Any, None] = {}
         """Writes that are in flight or unknown."""
-        self.wrote = False
+        self.wrote: dict[str, Any] = {}
+        """By tool, the last write that has happened, may have, or is going to."""
         self.irreversible: str | None = None
         """A tool with no key that has run, and would run again if the attempt were repeated."""
         self.degraded: dict[str, Any] = {}

@@ -20,6 +20,8 @@ Callback: TypeAlias = Callable[..., Any]
 Alerter: TypeAlias = "Callable[[Incident], object] | str"
 
 NOTHING: Any = attrs.NOTHING
+MAX_HINT_SECONDS = 30.0
+"""With no deadline, the longest `retry_after` that a call sits out."""
 
 
 class Policy:

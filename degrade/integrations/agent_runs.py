@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from degrade.core.classify import classify
 from degrade.core.errors import WiringError
+from degrade.core.failure import Trait
 from degrade.core.frames import CURRENT, Frame
 from degrade.core.world import runtime
 from degrade.pipeline.offers import locate, offered_tool, run
@@ -56,7 +58,13 @@ class HookedTool:
     async def acall(self, call_id: str | None, handler: Callable[[], Awaitable[Any]]) -> Outcome[Any]:
         with self._unread(call_id):
             if self.speaks_for_itself:
-                return Outcome(self.name, Source.DIRECT, await handler())
+                frame = CURRENT.get()
+                try:
+                    return Outcome(self.name, Source.DIRECT, await handler())
+                except BaseException as error:  # the framework's time limit, say, past which a sync tool runs on
+                    if frame.turn is not None and classify(error).trait is not Trait.PAUSE:
+                        frame.turn.bar([call for call in list(frame.turn.keyless) if frame in call.parent.lineage()])
+                    raise
             return await run(_pipeline(self.name, _acall), (handler,), {}, offered=True)  # type: ignore[no-any-return]
 
     def _unread(self, call_id: str | None) -> contextlib.AbstractContextManager[None]:

@@ -119,7 +119,7 @@ class JobRecord(Record):
 
 @attrs.frozen(kw_only=True, slots=False)
 class TurnRecord(Record):
-    """Exists only for a turn that writes."""
+    """Exists only for a turn that writes, or that pauses with a notice owed."""
 
     table = "degrade_turns"
 
@@ -128,6 +128,8 @@ class TurnRecord(Record):
     lease_until: float = 0.0
     barred: str = ""
     """One a line, the keyless irreversible tools that may not run again in this turn."""
+    notices: str = "[]"
+    """As JSON, what the user is owed for results from before a pause."""
 
 
 @attrs.frozen(kw_only=True, slots=False)

@@ -14,7 +14,7 @@ from degrade.core.errors import AttemptTimeout, CircuitOpen, Conclusive, ResultR
 from degrade.core.events import Observer, Step, Stop
 from degrade.core.failure import Failure, Kind, Trait
 from degrade.core.frames import Beneath, Frame
-from degrade.core.policies import FailsIf, Retry
+from degrade.core.policies import MAX_HINT_SECONDS, FailsIf, Retry
 from degrade.core.threads import Result
 from degrade.core.values import holds_iterator
 from degrade.core.world import log, runtime
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from degrade.circuits.breaker import Refusal, Ticket
     from degrade.core.world import World
 
-MAX_HINT_SECONDS = 30.0
-"""With no deadline, the longest `retry_after` that a call sits out."""
 MAX_STRAGGLERS = 256
 """With this many of a tool's bodies hanging past their limit, it is not called until one ends."""
 
@@ -74,6 +72,8 @@ class Attempts:
     value: Any = None
     beneath: Beneath | None = None
     """What the calls inside the last attempt left."""
+    wrote: tuple[Any, ...] = ()
+    """The writes made inside its failed attempts."""
     deadline: float | None = None
     """For all attempts together."""
     stop: Stop | None = None
@@ -224,6 +224,7 @@ class Attempts:
             if any(isinstance(link, Conclusive) for link in chain(failure.error)):
                 self.conclusive = failure.error
             if (beneath := frame.beneath) is not None:
+                self.wrote += tuple(beneath.wrote.values())
                 if self.conclusive is None and (unsettled := list(beneath.unsettled)):
                     self.conclusive = unsettled[0].unknown(failure.error)
                 if beneath.irreversible is not None:

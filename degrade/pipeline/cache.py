@@ -16,7 +16,7 @@ from degrade.core.clock import Clock
 from degrade.core.frames import Frame, user
 from degrade.core.signatures import Parameters
 from degrade.core.threads import Forkable
-from degrade.core.values import PLAIN, asks_for_input, restore, shape, snapshot
+from degrade.core.values import PLAIN, asks_for_input, field_names, restore, shape, snapshot
 from degrade.core.world import log, runtime
 
 if TYPE_CHECKING:
@@ -44,28 +44,37 @@ class _Same:
         return f"object {self.id}"
 
 
+def _itself(value: Any, depth: int = 0) -> Hashable:
+    """An object that has its own idea of equality, such as an address or a URL, is taken at its word."""
+    cls: Any = type(value)
+    return (cls, value) if cls.__hash__ is not None and cls.__eq__ is not object.__eq__ else _Same(value)
+
+
 def _by_identity(value: Any, depth: int) -> Hashable:
     """An object is itself with its attributes as they are now: a query that was changed is another query."""
     if hasattr(value, "__next__") or hasattr(value, "__array__") or hasattr(value, "__iter__"):
         raise TypeError("its contents cannot be compared")
     slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()) if name[:2] != "__"]
     state = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
-    return _Same(value), shape(state, lambda inner, _: _Same(inner), depth)
+    which: Any = _itself(value) if field_names(type(value)) is None else type(value)
+    return which, shape(state, _itself, depth)
 
 
-def key_maker(tool: Tool) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], Hashable | None]:
+def key_maker(tool: Tool) -> Callable[..., Hashable | None]:
     """Gives a call's key, or None if it cannot be cached. Ask before the body runs: it may change its arguments."""
     policy, parameters = tool.cache, tool.parameters
     assert policy is not None
     bind, contexts, shared = parameters.bind, parameters.contexts, policy.shared
     scope = None if policy.scope is None else tool.picker(policy.scope)
 
-    def cache_key(parent: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    def cache_key(
+        parent: Frame, args: tuple[Any, ...], kwargs: dict[str, Any], to_drop: bool = False
+    ) -> Hashable | None:
         try:
             values = bind(*args, **kwargs)
             if scope is None:
                 owner = None if shared else parent.owner()
-                if owner is None and runtime.world.turns and not shared:
+                if owner is None and runtime.world.turns and not (shared or to_drop):
                     return None  # it may be any running turn's, on a thread that was not given its context
             elif (owner := user(scope(parameters.named(args, kwargs))) or parent.owner()) is None:
                 return None  # the tool has owners, and this call's is not known

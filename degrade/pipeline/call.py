@@ -105,7 +105,7 @@ class Call(Attempts):
             raise refusal
         if tool.timeout is not None and tool.timeout.total is not None:
             self.deadline: float | None = self.world.clock.monotonic() + tool.timeout.total
-        if tool.cache is not None:
+        if tool.cache is not None and self.job is None:  # a job lacks its caller's context, so may get other data
             self.cache_key = tool.cache_key(self.parent, self.args, self.kwargs)
         if self.job is None and (tool.defer or (tool.escalate and self.live.resumed_in is None)):
             from degrade.pipeline import deferral
@@ -145,9 +145,8 @@ class Call(Attempts):
     async def recover(self, failure: Failure | None) -> None:
         """Go on from the first attempt."""
         if failure is not None and (failure := await self.retry(failure)) is not None:
-            if self.cache_key is not None and failure.kind is Kind.REJECTED:
-                assert self.live.cache is not None
-                self.live.cache.drop(self.cache_key)
+            if self.live.cache is not None and failure.kind is Kind.REJECTED:
+                self.live.cache.drop(self.cache_key or self.tool.cache_key(self.parent, self.args, self.kwargs, True))
             await self.fall_back(failure)
         elif self.beneath is not None and self.beneath.degraded:
             self.inherit(self.beneath)
@@ -235,6 +234,10 @@ class Call(Attempts):
 
     def outcome(self) -> Outcome[Any]:
         sentences = (self.remark, *self.notices) if self.remark else self.notices
+        if self.wrote and self.source not in FRESH:  # else whoever hears of the failure would ask for them again
+            stands = self.world.settings.messages.stands
+            done = dict.fromkeys(write.tool.name for write in self.wrote if write.claim.state == "done")
+            sentences += tuple(for_user(stands, name) for name in done)
         attempts, failures = self.attempts, self.failures
         if not self.tool.policies and self.beneath is not None:
             for inner in list(self.beneath.degraded.values()):

@@ -13,6 +13,7 @@ from degrade.core import errors
 from degrade.core.classify import chain
 from degrade.core.failure import Failure
 from degrade.core.frames import Frame
+from degrade.core.policies import Retry
 from degrade.core.signatures import Arguments
 from degrade.core.world import World, new_id
 from degrade.later.jobs import Verdict
@@ -35,7 +36,7 @@ class JobCall(Call):
         self, tool: Tool, arguments: Arguments, frame: Frame, job: JobRecord, found: WriteRecord | None
     ) -> None:
         super().__init__(tool, *arguments, BLOCKING, frame)
-        self.policy = None
+        self.policy: Retry | None = None
         self.job: JobRecord = job
         self.found: WriteRecord | None = found
         """Its write's record, as it was just before this try."""

@@ -8,15 +8,17 @@ import shlex
 import sys
 from typing import Any
 
+import attrs
 import msgspec
 
 from degrade.core import errors
 from degrade.core.classify import classify
 from degrade.core.failure import Kind
-from degrade.core.frames import Frame, Origin, detached
+from degrade.core.frames import Beneath, Frame, Origin, detached
 from degrade.core.messages import for_user
 from degrade.core.policies import Alerter
 from degrade.core.signatures import Arguments
+from degrade.core.values import digest
 from degrade.core.world import World, log_fault
 from degrade.later.incidents import Incidents
 from degrade.later.jobs import MAX_NOTIFICATIONS, Verdict
@@ -107,12 +109,20 @@ class ToolRunner:
         args, kwargs = picker.arguments(self.tool.parameters.named(*arguments), outcome or self._recall(job))
         if picker.is_async:
             notify = on_tools_loop(self.tool, self.world, notify)
-        _, error = drive(BLOCKING.callback(self._frame(job), notify, args, kwargs, NOTIFY_SECONDS))
-        if error is not None:
-            log_fault(f"the notify of {self.name}", error)
-            if job.notifications + 1 >= MAX_NOTIFICATIONS:
-                self._escalate(job, classify(error).kind, "its notify keeps failing")
-        return error is None
+        frame = self._frame(job)
+        if frame.origin is not None and frame.origin.turn is None:  # so that after a crash a keyless write replays
+            frame.origin = attrs.evolve(frame.origin, turn=digest(("notify", job.id, job.created_at, job.state.value)))
+        _, error = drive(BLOCKING.callback(frame, notify, args, kwargs, NOTIFY_SECONDS))
+        if error is None:
+            return True
+        log_fault(f"the notify of {self.name}", error)
+        beneath = frame.beneath or Beneath()
+        in_flight = (write.tool.name for write in list(beneath.unsettled) if write.tool.idempotent is None)
+        if keyless := beneath.irreversible or next(in_flight, None):
+            self._escalate(job, classify(error).kind, f"its notify failed after running {keyless}, so is not repeated")
+        elif job.notifications + 1 >= MAX_NOTIFICATIONS:
+            self._escalate(job, classify(error).kind, "its notify keeps failing")
+        return bool(keyless)
 
     def _recall(self, job: JobRecord) -> Outcome[Any]:
         """The outcome of a job that another worker, or a person, has ended."""

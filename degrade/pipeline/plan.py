@@ -7,8 +7,7 @@ from typing import Any
 
 import attrs
 
-from degrade.core.policies import NOTHING
-from degrade.pipeline.attempts import MAX_HINT_SECONDS
+from degrade.core.policies import MAX_HINT_SECONDS, NOTHING
 from degrade.pipeline.tool import Tool, tool_under
 
 

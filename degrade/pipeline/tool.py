@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from degrade.circuits.budget import BATCH, RetryBudget
 from degrade.circuits.circuit import Circuit, breaker_of
 from degrade.core import policies, signatures
-from degrade.core.frames import Frame
 from degrade.core.policies import Policy
 from degrade.core.signatures import Parameters, Picker
 from degrade.core.values import digest
@@ -146,7 +145,7 @@ class Tool:
         return Keyer(self.identity, self.name, self.idempotent, self.parameters)
 
     @functools.cached_property
-    def cache_key(self) -> Callable[[Frame, tuple[Any, ...], dict[str, Any]], Hashable | None]:
+    def cache_key(self) -> Callable[..., Hashable | None]:
         from degrade.pipeline.cache import key_maker
 
         return key_maker(self)
@@ -195,7 +194,11 @@ class Tool:
         """False when its circuit would refuse a call now, and no fallback could take it."""
         if self.inner is not None and not self.inner.can_answer():
             return self._has_fallback()
-        return self.circuit is None or not breaker_of(self.circuit, runtime.world).refusing() or self._has_fallback()
+        if self.circuit is None:
+            return True
+        breaker = breaker_of(self.circuit, runtime.world)
+        held = breaker.held_until - breaker.now() > policies.MAX_HINT_SECONDS
+        return not (held or breaker.refusing()) or self._has_fallback()
 
     def _has_fallback(self) -> bool:
         live: Live | None = runtime.world.states.get(self)

@@ -328,9 +328,10 @@ class WriteCall(Call):
         self.finished = True
         took_it = self.took_it() and self.delegate is None
         for beneath in reports:
-            if took_it and self.tool.idempotent is None:
-                beneath.irreversible = self.tool.name
-            beneath.wrote = beneath.wrote or took_it
+            if took_it:
+                beneath.wrote[self.tool.name] = self
+                if self.tool.idempotent is None:
+                    beneath.irreversible = self.tool.name
             if not (took_it and self.claim.state is S.UNKNOWN):
                 del beneath.unsettled[self]
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from degrade.core.errors import InProgress, ToolsDisabled, WriteConflict
 from degrade.core.failure import Failure, Trait
+from degrade.core.frames import Frame
 from degrade.core.signatures import underlying
 from degrade.core.values import holds_iterator
 from degrade.pipeline.call import Call
@@ -57,7 +58,10 @@ class Attempt:
         self.history: list[Any] = list(inp.history)
         self.sealed = False
         self.paused: bool = False
+        self.passes_on_a_template: bool = False
+        """A turn inside it has answered without a model, and so may have left its writes unmentioned."""
         self.entries: list[Entry] = []
+        self.keyless: list[WriteCall] = []
         self.floor: float = -1
         """Writes that started before this stay: the last point of no return."""
 
@@ -96,36 +100,58 @@ class Attempt:
         elif call.source not in FRESH:
             ladder.troubled = True
             ladder.owed.update(dict.fromkeys(call.lasting))
+            if call.writes != (call,):  # a wrapper or a sub-agent, and the model will ask again in other words
+                self.bar(call.writes)
+        if self is not ladder.attempt and not self.sealed:  # `partial` or the template has made this call
+            ladder.owed.update(dict.fromkeys(call.notices))
         # A call inside another reaches the executor through that one, unless it is a generator that has moved on.
         outer = call.parent.call
         if not self.sealed and (call.offered or outer is ladder.call or (isinstance(outer, Call) and outer.concluded)):
             ladder.given.append(Given(call, call.outcome(), call.world.clock.time(), self))
 
+    def bar(self, writes: Collection[WriteCall] | None) -> None:
+        """Hear that what made these writes, or with None all of the turn's, has failed or was cut off."""
+        if self.ladder.journal is not None:
+            self.ladder.journal.bar(writes)
+
     async def admit_write(self, call: WriteCall) -> None:
         """Enter a write before it may start. Raises if the turn forbids it."""
         entry, journal = Entry(call), self.ladder.open_journal()
-        attempt: Attempt | None = self
-        while attempt is not None:
+        for attempt in self.lineage():
             attempt.entries.append(entry)
             attempt.ladder.entries.append(entry)
-            attempt = attempt.outer
         call.writes = (call,)
-        for frame in call.parent.lineage():
-            if isinstance(frame.call, Call):
-                frame.call.writes += (call,)
+        _tell_callers(call.parent, call)
         give_up = time.monotonic() + call.patience()
         while journal.record is None and not await call.port.io(journal.open):
             if time.monotonic() >= give_up:
                 raise InProgress(f"{call.tool.name} did not run: another worker is running this turn.")
             await call.port.pause(0.05)
         if call.tool.idempotent is None:
-            if journal.forbids(call):
-                raise WriteConflict(
-                    f"{call.tool.name} was not carried out: it has already run in this turn, and cannot be taken "
-                    "back. To allow calls that are really different, give it a key with @idempotent."
-                )
             self._check_lookalike(call)
-            journal.keyless.append(call)
+            self._admit_keyless(call)
+
+    def lineage(self) -> list[Attempt]:
+        """This attempt, and those of the turns that it is part of."""
+        return [self, *(self.outer.lineage() if self.outer else ())]
+
+    def _admit_keyless(self, call: WriteCall) -> None:
+        journal, attempts = self.ladder.open_journal(), self.lineage()
+        if journal.forbids(call):
+            raise WriteConflict(
+                f"{call.tool.name} was not carried out: it has already run in this turn, and cannot be taken "
+                "back. To allow calls that are really different, give it a key with @idempotent."
+            )
+        if (host := attempts[-1].ladder.host) is not None:
+            if host.turn.sealed or host.turn.inp.skip_tool_calls:
+                raise ToolsDisabled(f"{call.tool.name} did not run: the turn that started this one has moved on.")
+            host.turn._admit_keyless(call)
+            _tell_callers(host, call)
+            for beneath in host.reports():
+                beneath.irreversible = call.tool.name
+        journal.keyless.append(call)
+        for attempt in attempts:
+            attempt.keyless.append(call)
 
     def _check_lookalike(self, call: WriteCall) -> None:
         """What a key cannot see would make a different write pass for a repeat, and be lost in silence."""
@@ -137,6 +163,12 @@ class Attempt:
                     f"{call.tool.name} was not carried out: this turn made a call that differs only in its instance, "
                     'closure or open file. To tell them apart, give it a key: @idempotent(key=..., within="turn").'
                 )
+
+
+def _tell_callers(frame: Frame, write: WriteCall) -> None:
+    for each in frame.lineage():
+        if isinstance(each.call, Call):
+            each.call.writes += (write,)
 
 
 def _unseen(call: WriteCall) -> list[object]:

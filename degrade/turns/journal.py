@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import attrs
+import msgspec
 
 from degrade.core.errors import LedgerError
 from degrade.core.frames import Origin
@@ -48,6 +50,8 @@ class Journal:
         """The irreversible writes of the session's other turns."""
         self.keyless: list[WriteCall] = []
         self.barred: set[str] = set()
+        self.notices: list[str] = []
+        """Owed for the results that the turn was given before a pause."""
         self.record: TurnRecord | None = None
         self.closed: bool = False
         self._lock = threading.Lock()
@@ -70,6 +74,7 @@ class Journal:
     def _recall(self, record: TurnRecord) -> None:
         self.earlier = self._standing(self.ledger.select(WriteRecord, "turn = ? ORDER BY created_at", self.id))
         self.barred.update(record.barred.splitlines())
+        self.notices = msgspec.json.decode(record.notices, type=list[str])
         if record.state is not TurnState.PAUSED:  # it crashed or answered, so a new call would be a rewording
             self.bar()
 
@@ -98,11 +103,17 @@ class Journal:
                         holder=holder,
                         lease_until=now + lease,
                         stamp=found.stamp if found else None,
+                        notices=found.notices if found else "[]",
                     )
                 )
                 if self.record is not None:
                     HEARTBEAT.keep(holder, functools.partial(self._renew, holder, lease), lease)
             return True
+
+    def keep(self, notices: list[str]) -> None:
+        """Have notices outlast a pause. Blocks."""
+        self.open()
+        self.notices = list(dict.fromkeys([*self.notices, *notices]))
 
     def _renew(self, holder: str, lease: float) -> None:
         if self.ledger.closed:
@@ -132,18 +143,21 @@ class Journal:
 
     def _save_end(self) -> None:
         if self.record is not None and self.record.holder is not None:
-            self.ledger.save(attrs.evolve(self.record, state=self._end, holder=None, barred="\n".join(self.barred)))
+            notices = msgspec.json.encode(self.notices if self._end is TurnState.PAUSED else []).decode()
+            ended = attrs.evolve(self.record, state=self._end, holder=None, notices=notices)
+            self.ledger.save(attrs.evolve(ended, barred="\n".join(self.barred)))
             HEARTBEAT.drop(self.record.holder)
 
-    def _keyless_runs(self) -> list[tuple[str, str, WriteState]]:
+    def _keyless_runs(self, among: Collection[WriteCall] | None = None) -> list[tuple[str, str, WriteState]]:
         """Each keyless write that has happened or may have: its tool, its id and its state."""
-        runs = [(record.tool, record.id, state) for state, record in self.earlier if not record.key]
-        runs += [(call.tool.identity, call.claim.wanted.id, _state(call)) for call in list(self.keyless)]
+        runs = [(record.tool, record.id, state) for state, record in self.earlier if not record.key and among is None]
+        calls = [call for call in list(self.keyless) if among is None or call in among]
+        runs += [(call.tool.identity, call.claim.wanted.id, _state(call)) for call in calls]
         return [run for run in runs if run[2] not in states.TAKEABLE]
 
-    def bar(self) -> None:
-        """An attempt has failed: the keyless tools that have run may not run again with other arguments."""
-        self.barred.update(tool for tool, _, _ in self._keyless_runs())
+    def bar(self, among: Collection[WriteCall] | None = None) -> None:
+        """What made these calls, or all of them, has failed: their keyless tools may not run with other arguments."""
+        self.barred.update(tool for tool, _, _ in self._keyless_runs(among))
 
     def forbids(self, call: WriteCall) -> bool:
         runs = [run for run in self._keyless_runs() if run[0] == call.tool.identity]

@@ -18,13 +18,13 @@ from degrade.core.threads import LEDGER_IO
 from degrade.core.values import copy_containers
 from degrade.core.world import log, log_fault, new_id, runtime
 from degrade.pipeline.ports import AWAITING, BLOCKING
-from degrade.pipeline.tool import DURABLE, Tool
+from degrade.pipeline.tool import Tool
 from degrade.turns import notes, standing
 from degrade.turns.alternatives import route
 from degrade.turns.attempt import Attempt, Entry, Given
 from degrade.turns.executors import Executor
 from degrade.turns.inputs import TurnInput
-from degrade.turns.origins import origin_of, parent_of
+from degrade.turns.origins import origin_of, place_of
 from degrade.turns.result import Stage, Status, TurnResult, moved
 from degrade.turns.state import History
 
@@ -52,11 +52,13 @@ class Ladder:
         self.tool: Tool = tool
         self.args: tuple[Any, ...] = args
         self.kwargs: dict[str, Any] = kwargs
+        inp, parent, host = place_of(inp)
         self.inp: TurnInput = inp
         self.options: Turn = tool.turn
         self.policy: FallbackPolicy = tool.turn.policy
         self.world: World = runtime.world
-        self.parent: Frame = parent_of(inp)
+        self.parent: Frame = parent
+        self.host: Frame | None = host
         self.port: Port = AWAITING if tool.is_async else BLOCKING
         outer = self.parent.turn
         self.origin: Origin = origin_of(inp, self.parent)
@@ -107,10 +109,15 @@ class Ladder:
             raise
 
     async def _load(self) -> None:
-        if self.parent.turn is None and any(tool.claims for tool in list(DURABLE.values())):
+        if self.parent.turn is None:
+            from degrade.ledger.opening import ledger_of
+
             limit = JOURNAL_SECONDS if self.policy.deadline is None else min(JOURNAL_SECONDS, self.policy.deadline / 4)
-            try:
-                await self.port.peek(self.open_journal().load, limit)
+            try:  # whatever tools there are now: the executor may define or import its own
+                if ledger_of(self.world).exists():
+                    await self.port.peek((journal := self.open_journal()).load, limit)
+                    self.owed.update(dict.fromkeys(journal.notices))
+                    self.troubled = bool(journal.notices)
             except LedgerError as error:
                 log.warning("%s starts without knowing of earlier writes. %s", self.tool.name, error)
         if self.options.state is not None and self.inp.session_id is not None:
@@ -255,13 +262,14 @@ class Ladder:
         if attempt is None or attempt.sealed:
             return
         attempt.sealed = True
-        if self.journal is not None and not attempt.entries:
-            self.journal.bar()
-        elif self.journal is not None:
-            from degrade.turns.rollback import roll_back
+        try:
+            if attempt.entries:
+                from degrade.turns.rollback import roll_back
 
-            left = None if self.deadline is None else max(0.0, self.deadline - self.world.clock.monotonic())
-            await self.port.shield(roll_back(attempt, self.journal, self.port, left))
+                left = None if self.deadline is None else max(0.0, self.deadline - self.world.clock.monotonic())
+                await self.port.shield(roll_back(attempt, self.port, left))
+        finally:
+            attempt.bar(None if attempt.outer is None else attempt.keyless)
 
     async def interrupted(self, error: BaseException) -> None:
         """Control flow is passing through. A pause keeps its writes; anything else takes them back."""
@@ -285,10 +293,17 @@ class Ladder:
             self._announce(Status.PAUSED if paused else Status.FAILED, failure)
 
     async def _close(self, paused: bool) -> None:
-        self.ended, journal = True, self.journal
+        self.ended = True
         self.world.turns.discard(id(self))
-        if journal is not None and self.parent.turn is None and not journal.close_unused():
-            await self.port.io(functools.partial(journal.close, paused))
+        if self.parent.turn is not None:
+            return
+        if paused and (notices := standing.marks(self)):  # the answer will rest on results that the next run never sees
+            try:
+                await self.port.io(functools.partial(self.open_journal().keep, notices))
+            except LedgerError as error:
+                log.error("%s: the notices of its paused turn could not be recorded. %s", self.tool.name, error)
+        if self.journal is not None and not self.journal.close_unused():
+            await self.port.io(functools.partial(self.journal.close, paused))
 
     async def finish(self, save: bool = True) -> TurnResult[Any]:
         by_model = self.stage in (Stage.PRIMARY, Stage.ALTERNATIVE, Stage.NO_TOOLS)
@@ -315,14 +330,16 @@ class Ladder:
         self._announce(status, failure)
         effects = standing.effects(self)
         owed = [notice for given in standing.used(self) for notice in given.call.notices] + list(self.owed)
+        worded = attempt is not None and not attempt.passes_on_a_template
         if (outer := self.parent.turn) is not None:  # its executor may pass on the value alone
+            outer.passes_on_a_template |= not worded
             outer.ladder.owed.update(dict.fromkeys(owed))
             outer.ladder.failures.update(self.failures)
             outer.ladder.troubled |= status is not Status.SUCCESS
         result: TurnResult[Any] = TurnResult(
             value=self.value,
             stage=self.stage,
-            notices=notes.notices_for(self, owed, effects, by_model),
+            notices=notes.notices_for(self, owed, effects, worded),
             error=failure.error if failure else None,
             attempt_count=self.attempts,
             reported_failures=tuple(self.failures.values()),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from degrade.core.classify import classify, reason
-from degrade.core.errors import Conclusive, ToolsDisabled
+from degrade.core.errors import Conclusive, Deferred, ToolsDisabled
 from degrade.core.messages import date, for_user
 from degrade.pipeline.tool import GUARDED
 from degrade.turns import standing
@@ -35,6 +35,7 @@ _NOTICES = {
     EffectState.UNKNOWN: "unknown",
     EffectState.QUEUED: "queued",
 }
+_SETTLED = {"done": "stands", "free": "unavailable"}
 
 
 def quoted(text: str, length: int) -> str:
@@ -50,7 +51,7 @@ def notes_for(ladder: Ladder, no_tools: bool) -> tuple[str, ...]:
 
 def _notes(ladder: Ladder, no_tools: bool) -> Iterator[str]:
     messages, allowed = ladder.world.settings.messages, ladder.policy.allowed_tools
-    if ladder.journal is not None and ladder.journal.session:
+    if ladder.journal is not None and ladder.journal.session and ladder.journal.origin.owner == ladder.origin.owner:
         from degrade.turns.rollback import tool_name
 
         for state, record in ladder.journal.session:
@@ -63,8 +64,11 @@ def _notes(ladder: Ladder, no_tools: bool) -> Iterator[str]:
         if outcome.error is not None and not isinstance(outcome.error, Conclusive | ToolsDisabled):
             why = quoted(reason(classify(outcome.error)), REASON_LENGTH)
             yield messages.note_tool_failed.format(tool=name, reason=why)
+    for given in ladder.given:
+        if isinstance(given.outcome.error, Deferred) and not given.call.tool.is_write:
+            yield messages.note_queued.format(tool=given.call.tool.name)
     yield from _effects(ladder)
-    yield from _results(ladder, [given for given in standing.results(ladder) if _is_shown(given, no_tools)])
+    yield from _results(ladder, [given for given in standing.results(ladder) if standing.is_shown(given, no_tools)])
     if no_tools:
         yield messages.note_no_tools
     elif GUARDED:
@@ -83,11 +87,6 @@ def _effects(ladder: Ladder) -> Iterator[str]:
         for number, state in enumerate(states.values(), 1):
             name = messages.numbered.format(tool=tool, number=number) if len(set(states.values())) > 1 else tool
             yield getattr(messages, _NOTES[state]).format(tool=name)
-
-
-def _is_shown(given: Given, no_tools: bool) -> bool:
-    """Only what the model has seen. With tools on it can read again, but must not write again."""
-    return given.call.offered and given.outcome.ok and (no_tools or bool(given.call.writes))
 
 
 def _as_read(given: Given) -> str | None:
@@ -116,7 +115,11 @@ def _results(ladder: Ladder, shown: list[Given]) -> list[str]:
 
 def notices_for(ladder: Ladder, owed: list[str], effects: tuple[Effect, ...], by_model: bool) -> tuple[str, ...]:
     messages = ladder.world.settings.messages
-    notices = list(owed)
+    # A job may end before its turn does, so what is said of a queued write goes by how it stands now.
+    queued = [entry.call for entry in list(ladder.entries) if isinstance(entry.call.error, Deferred)]
+    outdated = {call.say("queued") for call in queued}
+    notices = [notice for notice in owed if notice not in outdated]
+    notices += [call.say(_SETTLED[call.claim.state]) for call in queued if call.claim.state in _SETTLED]
     for effect in effects:
         if effect.state in _NOTICES:
             notices.append(for_user(getattr(messages, _NOTICES[effect.state]), effect.tool))

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import attrs
+
 from degrade.core.frames import CURRENT, ROOT, Frame, Origin, user
 from degrade.core.values import digest
 from degrade.turns.inputs import TurnInput
 
 
-def parent_of(inp: TurnInput) -> Frame:
-    """A task keeps the context that it was started in, so a turn may find itself in one that is not its own."""
+def place_of(inp: TurnInput) -> tuple[TurnInput, Frame, Frame | None]:
+    """The turn's input, the frame that it is part of, and its host: the frame of another user's turn that ran it.
+
+    A task keeps the context that it was started in, so a turn may find itself in one that is not its own. It shares
+    no data with a host, which only keeps its keyless writes from being repeated.
+    """
     frame = CURRENT.get()
     if (outer := frame.turn) is None:
-        return frame
-    another_user = inp.user_id and outer.inp.user_id and inp.user_id != outer.inp.user_id
-    return ROOT if not outer.sealed and (outer.ladder.ended or another_user) else frame
+        return inp, frame, None
+    if outer.ladder.ended and not outer.sealed:
+        return inp, ROOT, None
+    if inp.user_id and outer.inp.user_id and inp.user_id != outer.inp.user_id:
+        return inp, ROOT, frame
+    if not inp.user_id and inp.session_id in (None, outer.inp.session_id):
+        inp = attrs.evolve(inp, user_id=outer.inp.user_id)
+    return inp, frame, None
 
 
 def origin_of(inp: TurnInput, parent: Frame) -> Origin:

@@ -41,7 +41,7 @@ _EFFECTS = {
 }
 
 
-async def roll_back(attempt: Attempt, journal: Journal, port: Port, time_left: float | None) -> None:
+async def roll_back(attempt: Attempt, port: Port, time_left: float | None) -> None:
     """The attempt is sealed already. Half of `time_left` at most goes on waiting."""
     entries, spare = list(attempt.entries), IN_FLIGHT_SECONDS if time_left is None else time_left / 2
     give_up = time.monotonic() + min(IN_FLIGHT_SECONDS, spare)
@@ -51,7 +51,6 @@ async def roll_back(attempt: Attempt, journal: Journal, port: Port, time_left: f
     for entry in entries:
         if entry.call.performed and entry.call.finished and entry.call.claim.state is S.UNKNOWN:
             await _confirm(entry.call, port, limit)
-    journal.bar()
     floor = max([attempt.floor, *(entry.ended for entry in entries if _is_final(entry.call))])
     for entry in sorted(entries, key=lambda each: each.ended, reverse=True):
         if entry.started > floor and _is_undoable(entry) and not _given_to_a_sibling(entry, attempt):

@@ -24,12 +24,28 @@ def results(ladder: Ladder) -> list[Given]:
     return list(latest.values())
 
 
+def is_shown(given: Given, no_tools: bool) -> bool:
+    """Whether notes quote it. Only what the model has seen: with tools on it can read again, but not write again."""
+    return given.call.offered and given.outcome.ok and (no_tools or bool(given.call.writes))
+
+
 def used(ladder: Ladder) -> list[Given]:
+    # A chunk that was delivered stays, though what it rests on has been read again since.
+    found = [given for given in list(ladder.given) if given.attempt is ladder.attempt] if ladder.streamed else []
     if ladder.stage in (Stage.NO_TOOLS, Stage.PARTIAL):
-        return results(ladder)
+        return found + results(ladder)
     if ladder.stage in (Stage.PRIMARY, Stage.ALTERNATIVE) or ladder.streamed:
-        return [given for given in results(ladder) if given.attempt is ladder.attempt]
+        return found + _of_the_last_attempt(ladder)
     return []
+
+
+def _of_the_last_attempt(ladder: Ladder) -> list[Given]:
+    return [given for given in results(ladder) if given.attempt is ladder.attempt or is_shown(given, False)]
+
+
+def marks(ladder: Ladder) -> list[str]:
+    """The notices of the values that the last attempt has to go on."""
+    return [notice for given in _of_the_last_attempt(ladder) if given.outcome.ok for notice in given.call.notices]
 
 
 def effects(ladder: Ladder) -> tuple[Effect, ...]:

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pydantic_ai
 import pytest
@@ -9,7 +10,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.native_tools import WebSearchTool
 from pydantic_ai.toolsets import FunctionToolset
 
-from degrade import Kind, MemoryState, TurnInput, cached_fallback, configure, idempotent, turn
+from degrade import Kind, MemoryState, TurnInput, cached_fallback, configure, for_model, idempotent, irreversible, turn
 from degrade.integrations.pydantic_ai import apply
 from examples.loopback import Fault, ToolCall, script
 from tests.integrations.shop import TEMPLATE, TRACK, Chat, ticket
@@ -136,3 +137,18 @@ def test_native_tools_are_off_in_the_no_tools_step(box):
     agent = pydantic_ai.Agent(FunctionModel(reply), capabilities=[pydantic_ai.capabilities.NativeTool(WebSearchTool())])
     assert turn(lambda inp: agent.run_sync(**apply(inp)).output)(TurnInput("Hi")).value == "Hello."
     assert offered == [["web_search"], ["web_search"], []]
+
+
+@pytest.mark.parametrize("prepare", [lambda tool: tool, for_model], ids=["decorated", "for_model"])
+def test_sms_that_runs_on_past_the_frameworks_time_limit_is_not_sent_again(stack, model, prepare):
+    sent, release = [], threading.Event()
+
+    @irreversible
+    def send_sms(text: str) -> None:
+        sent.append(text)
+        release.wait(30)
+
+    model.script = script(*(ToolCall("send_sms", {"text": text}) for text in ("first", "second")), "Done.")
+    chat_with(stack, stack.agent([prepare(send_sms)], tool_timeout=2)).ask()
+    release.set()
+    assert sent == ["first"]

@@ -8,6 +8,7 @@ from degrade import (
     OutcomeUnknown,
     RateLimitError,
     cached_fallback,
+    configure,
     defers,
     idempotent,
     irreversible,
@@ -178,3 +179,69 @@ def test_call_that_comes_while_an_ended_jobs_notify_is_owed_gets_a_job_of_its_ow
     assert later == again != flow.job_id
     box.run_deferred()
     assert [ended.value for ended in flow.heard] == ["found", "found"]
+
+
+@pytest.mark.parametrize("fails_in", ["sms", "notify"])
+def test_notify_that_has_sent_an_sms_is_escalated_and_not_repeated(ledger, box, mode, fails_in):
+    send_sms, service = sms(mode, *[TimeoutError()] * (fails_in == "sms"))
+    desk, alerts = Faults(BUSY), []
+    configure(alerter=alerts.append)
+
+    @mode.fn
+    def tell(ended):
+        yield Call(send_sms, f"wording {service.hits}")
+        raise ConnectionError
+
+    @defers(notify=tell)
+    @mode.fn
+    @top_level
+    def report() -> None:
+        desk()
+
+    mode.outcome(report)
+    assert [box.run_deferred() for _ in range(2)] == [1, 0] and service.hits == 1
+    assert "after running send_sms" in alerts[0].text
+
+
+def test_notify_that_is_heard_again_after_a_crash_does_not_send_its_sms_again(programs):
+    programs.write("""
+    configure(lease=0.3)
+
+    @irreversible
+    def send_sms() -> None:
+        note("sms")
+
+    def tell(ended):
+        send_sms()
+        note(to="told")
+        if not os.path.exists("died"):
+            note(to="died")
+            die()
+
+    @defers(notify=tell)
+    def report() -> None:
+        service()
+
+    if __name__ == "__main__":
+        note(to="down")
+        outcome(report)
+        os.remove("down")
+        threading.Event().wait()
+    """)
+    programs.run("app.py", status=-9)
+    programs.run("-m", "degrade", "worker", "app", "--drain")
+    assert programs.lines() == ["sms"] and len(programs.lines("told")) == 2
+
+
+def test_result_of_a_job_is_not_cached_as_its_callers(ledger, box, mode):
+    service = Faults(BUSY, None, BUSY)
+
+    @cached_fallback
+    @defers
+    @mode.fn
+    @top_level
+    def orders() -> None:
+        service()
+
+    mode.outcome(orders)
+    assert box.run_deferred() == 1 and mode.outcome(orders).source == "deferred"

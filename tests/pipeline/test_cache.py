@@ -1,6 +1,8 @@
+import contextvars
 import dataclasses
 import threading
 
+import httpx
 import pydantic
 import pytest
 from pydantic_ai import RunContext
@@ -22,6 +24,21 @@ class Model(pydantic.BaseModel):
 class Query:
     def __init__(self, text):
         self.text = text
+
+
+class Session(Point):
+    def __init__(self, user):
+        super().__init__(1)
+        self.user = user
+
+
+class Masked(str):
+    def __str__(self):
+        return "***"
+
+
+class Page(pydantic.BaseModel):
+    url: pydantic.HttpUrl
 
 
 def cached(mode, value=lambda x: [x], **options):
@@ -59,6 +76,14 @@ def test_a_rejection_drops_the_value(mode, any_path):
     assert [mode.outcome(tool).source for _ in range(2)] == ["failed", "failed"]
 
 
+def test_a_rejection_drops_the_value_while_somebodys_turn_is_running(mode, box):
+    tool, faults = cached(mode)
+    mode.call(tool)
+    faults.script = [PermissionError(), ConnectionError()]
+    turn(lambda inp: contextvars.Context().run(mode.outcome, tool))(TurnInput("hi"))
+    assert faults.hits == 3 and not mode.outcome(tool).ok
+
+
 def test_an_unrecognised_error_opens_the_cache_only_when_asked(mode, box):
     tool, faults = cached(mode, on=KeyError)
     mode.call(tool)
@@ -82,6 +107,12 @@ def test_an_unrecognised_error_opens_the_cache_only_when_asked(mode, box):
         (Model(x=1), Model(x=1), True),
         (Model(x=1), Point(1), False),
         (Query("a"), Query("a"), False),
+        (Session("ann"), Session("ann"), True),
+        (Session("ann"), Session("bob"), False),
+        (Masked("ann"), Masked("bob"), False),
+        (httpx.QueryParams("id=1&id=2"), httpx.QueryParams("id=1&id=3"), False),
+        (Page(url="http://127.0.0.1/a"), Page(url="http://127.0.0.1/a"), True),
+        (Page(url="http://127.0.0.1/a"), Page(url="http://127.0.0.1/b"), False),
         ([1] * 2000, [1] * 2000, True),
         ([1] * 2000, [1] * 1999 + [True], False),
     ],

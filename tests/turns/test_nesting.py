@@ -1,0 +1,131 @@
+"""Writes made inside wrappers, sub-agents and other users' turns."""
+
+import contextvars
+import threading
+
+import pytest
+
+import degrade
+from degrade import FallbackPolicy, MemoryState, TurnInput, WriteConflict, for_model, outcome, turn
+from tests.support.modes import Call, Faults
+from tests.turns.desk import Desk
+
+HI = TurnInput("hi", user_id="u", session_id="s")
+
+
+def run(mode, body, inp=HI, **options):
+    return mode.call(turn(**options)(mode.fn(body)), inp)
+
+
+def test_sms_inside_a_tool_that_failed_is_told_of_and_not_sent_again_in_other_words(mode, box):
+    desk = Desk(mode)
+
+    @mode.fn
+    def messenger(text):
+        yield Call(desk.sms, text)
+        raise ConnectionError
+
+    def body(inp):
+        return (yield Call(for_model(messenger), "first")), (yield Call(outcome, messenger, "second"))
+
+    read, again = run(mode, body).value
+    assert "“send sms” was done" in read and type(again.error) is WriteConflict and desk.log == ["sms first"]
+
+
+def test_failure_tells_of_a_write_from_an_earlier_attempt(mode, box):
+    desk, before = Desk(mode), Faults(None, then=ConnectionError())
+
+    @degrade.retryable
+    @mode.fn
+    def checkout():
+        before()
+        yield Call(desk.ticket, "A")
+        raise ConnectionError
+
+    assert "“create ticket” was done" in mode.outcome(checkout).notice
+
+
+def test_sms_that_runs_on_past_its_callers_time_limit_is_not_sent_again(box):
+    sent, release = [], threading.Event()
+
+    @degrade.irreversible
+    def send_sms(text):
+        sent.append(text)
+        release.wait(30)
+
+    @degrade.times_out(2)
+    def tell(text):
+        send_sms(text)
+
+    answer = turn(lambda inp: [type(outcome(tell, text).error) for text in ("first", "second")])
+    assert answer(HI).value == [degrade.OutcomeUnknown, WriteConflict]
+    release.set()
+    assert sent == ["first"]
+
+
+def test_sub_agent_that_fails_bars_only_what_it_has_sent(mode, box):
+    desk, model = Desk(mode), Faults(ConnectionError())
+    research = turn(mode.fn(lambda inp: model()))
+
+    def body(inp):
+        yield Call(desk.sms, "to the buyer")
+        yield Call(research, TurnInput("look it up"))
+        yield Call(desk.sms, "to the seller")
+
+    assert run(mode, body).status == "success" and desk.log == ["sms to the buyer", "sms to the seller"]
+
+
+@pytest.mark.parametrize("retry", ["tool", "turn"])
+def test_sms_in_another_users_turn_is_not_repeated_by_a_retry_around_it(mode, box, retry):
+    desk = Desk(mode)
+    seller = turn(mode.fn(lambda inp: (yield Call(desk.sms, "new order"))))
+
+    @degrade.retryable(max_attempts=3 if retry == "tool" else 1)
+    @mode.fn
+    def place():
+        yield Call(seller, TurnInput("tell them", user_id="seller"))
+        raise ConnectionError
+
+    assert run(mode, lambda inp: (yield Call(place))).attempt_count == 3 and desk.log == ["sms new order"]
+
+
+def test_task_from_a_failed_attempt_shares_nothing_with_another_users_turn(mode, box):
+    desk, contexts = Desk(mode), []
+    run(mode, lambda inp: (yield Call(desk.sms, "cancelled")))
+
+    def fails(inp):
+        contexts.append(contextvars.copy_context())
+        raise ConnectionError
+
+    def bobs(inp):
+        return inp.notes, (yield Call(outcome, desk.ticket, "B")).ok, (yield Call(outcome, desk.sms, "late")).ok
+
+    run(mode, fails, TurnInput("again", user_id="u", session_id="s"))
+    assert contexts[0].run(run, mode, bobs, TurnInput("hi", user_id="bob")).value == ((), True, False)
+
+
+def test_sub_agent_keeps_apart_the_users_of_one_session(mode, box):
+    @turn(state=MemoryState())
+    @mode.fn
+    def sub_agent(inp):
+        inp.history.append(inp.user_message)
+        return inp.history
+
+    def body(inp):
+        return (yield Call(sub_agent, TurnInput(inp.user_message, session_id=inp.session_id))).value
+
+    seen = [run(mode, body, TurnInput(user, user_id=user, session_id="room")).value for user in ("ann", "bob", "ann")]
+    assert seen == [["ann"], ["bob"], ["ann", "ann"]]
+
+
+def test_router_that_passes_on_a_template_still_tells_of_the_write(mode, box):
+    desk = Desk(mode, undo=None)
+
+    @turn(FallbackPolicy(max_attempts=1), template="Sorry.")
+    @mode.fn
+    def billing(inp):
+        yield Call(desk.ticket, "A")
+        raise TimeoutError
+
+    result = run(mode, lambda inp: (yield Call(billing, TurnInput("pay"))).value)
+    assert result.value == "Sorry." and "“create ticket” was done" in result.text
