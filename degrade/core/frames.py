@@ -11,7 +11,7 @@ import attrs
 
 from degrade.core.errors import DegradeError, WiringError
 from degrade.core.values import PLAIN, by_state, digest, shape
-from degrade.core.world import runtime
+from degrade.core.world import OBSERVING, runtime
 
 if TYPE_CHECKING:
     from degrade.core.threads import Running
@@ -84,6 +84,7 @@ class Frame:
     context: Context | None = None
     """For a generator that is stepped on worker threads: its context variables between steps."""
     beneath: Beneath | None = None
+    of_an_observer = False
     shown: dict[str, str] | None = None
     """Around a framework's tool call, whose guardrails may change a result: by tool, what the model has read."""
 
@@ -132,6 +133,15 @@ def detached(origin: Origin | None) -> Frame:
     """A frame outside every call and turn, for work done later on their behalf."""
     frame = ROOT.child()
     frame.origin, frame.busy = origin, True
+    return frame
+
+
+def calling_frame() -> Frame:
+    """Where a new call stands. An observer's calls are no part of the call that it watches."""
+    frame = CURRENT.get()
+    if OBSERVING.get() and not any(each.of_an_observer for each in frame.lineage()):
+        frame = detached(None)
+        frame.of_an_observer = True
     return frame
 
 

@@ -21,6 +21,7 @@ class Messages:
     conflict: str = "This “{tool}” request was not carried out, because it clashes with an earlier one."
     undo_failed: str = "“{tool}” was done, and we could not take it back."
     stands: str = "“{tool}” was done, so there is no need to ask again."
+    in_part: str = "Before this failed, “{tool}” went through at least once. Do not ask again for what is done."
     alerted: str = "“{tool}” failed, and our team has been alerted."
     cut_short: str = "This answer broke off, and is not complete."
     unavailable: str = "“{tool}” is not available right now."
@@ -86,6 +87,7 @@ CHINESE: Messages = Messages(
     conflict="本次“{tool}”请求与之前的请求冲突，没有执行。",
     undo_failed="“{tool}”已经执行，且未能撤销。",
     stands="“{tool}”已经完成，无需再次提交。",
+    in_part="在失败之前，“{tool}”至少已完成一次。已完成的部分无需再次提交。",
     alerted="“{tool}”执行失败，我们已通知工作人员。",
     cut_short="回答中断了，内容并不完整。",
     unavailable="“{tool}”暂时不可用。",

@@ -9,7 +9,7 @@ import enum
 import functools
 import io
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -72,18 +72,29 @@ def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return every(value) if callable(every) else value.items()
     if is_pydantic(cls):
         return [*value, *(value.__pydantic_private__ or {}).items()]
-    if (names := field_names(cls)) is None:
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    elif attrs.has(cls):
+        names = [field.name for field in attrs.fields(cls)]
+    elif hasattr(cls, "__struct_fields__"):
+        names = list(cls.__struct_fields__)
+    else:
         return None
-    for other in getattr(value, "__dict__", {}).keys() - names:
-        if other[:2] != "__" and not isinstance(getattr(cls, other, None), functools.cached_property):
-            return None  # its fields are not all of it
+    if (others := getattr(value, "__dict__", {}).keys() - names) and _takes_more(cls, names):
+        names += [name for name in others if not _is_bookkeeping(cls, name)]
     return [(name, getattr(value, name, None)) for name in names]
 
 
-def field_names(cls: type) -> Sequence[str] | None:
-    if dataclasses.is_dataclass(cls):
-        return [field.name for field in dataclasses.fields(cls)]
-    return [field.name for field in attrs.fields(cls)] if attrs.has(cls) else getattr(cls, "__struct_fields__", None)
+def _is_bookkeeping(cls: type, name: str) -> bool:
+    """Python's own attribute, SQLAlchemy's, or a memo."""
+    return name.startswith(("__", "_sa_")) or isinstance(getattr(cls, name, None), functools.cached_property)
+
+
+def _takes_more(cls: Any, names: list[str]) -> bool:
+    """Whether the constructor is given more than the fields. If not, other attributes are derived, and may vary."""
+    code = getattr(cls.__init__, "__code__", None)
+    given = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
+    return any(name not in names and f"_{name}" not in names for name in given)
 
 
 def asks_for_input(value: Any) -> bool:

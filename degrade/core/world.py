@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 log: logging.Logger = logging.getLogger("degrade")
-_observing: ContextVar[bool] = ContextVar("degrade.observing", default=False)
+OBSERVING: ContextVar[bool] = ContextVar("degrade.observing", default=False)
 
 
 class Queue(Protocol):
@@ -93,8 +93,8 @@ class World:
 
     def emit(self, name: Step, extra: tuple[Observer, ...] = (), /, **fields: Any) -> None:
         # An observer may call a decorated function. Were it to hear of that call too, it would never finish.
-        if (observers := self.observers + extra) and not _observing.get():
-            event, token = Event(name, self.clock.time(), **fields), _observing.set(True)
+        if (observers := self.observers + extra) and not OBSERVING.get():
+            event, token = Event(name, self.clock.time(), **fields), OBSERVING.set(True)
             try:
                 for observer in observers:
                     try:
@@ -104,7 +104,7 @@ class World:
                     except BaseException as error:
                         log_fault("an observer", error)
             finally:
-                _observing.reset(token)
+                OBSERVING.reset(token)
 
 
 class Runtime:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mcp import MCPError
@@ -43,6 +43,19 @@ def hints(fn: Callable[..., Any]) -> ToolAnnotations | None:
     )
 
 
+def _as_the_caller(handle: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(handle)
+    async def handle_as_the_caller(*args: Any, **kwargs: Any) -> Any:
+        with inside(_callers_frame()):
+            return await handle(*args, **kwargs)
+
+    return handle_as_the_caller
+
+
+async def _go_on(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
+    return await call_next(ctx)
+
+
 class DegradeServer(MCPServer[T]):
     """An `MCPServer` for decorated tools. Annotations that you give win over those from decorators."""
 
@@ -50,7 +63,12 @@ class DegradeServer(MCPServer[T]):
 
         @functools.wraps(MCPServer.__init__)
         def __init__(self, *args: Any, middleware: Any = None, **kwargs: Any) -> None:
-            super().__init__(*args, middleware=[_as_the_caller, *(middleware or ())], **kwargs)
+            super().__init__(*args, middleware=[_as_the_caller(_go_on), *(middleware or ())], **kwargs)
+
+        # Again here: the program may call these itself, or sign its users in with middleware of its own.
+        call_tool = _as_the_caller(MCPServer.call_tool)
+        read_resource = _as_the_caller(MCPServer.read_resource)
+        get_prompt = _as_the_caller(MCPServer.get_prompt)
 
     def add_tool(
         self,
@@ -71,12 +89,6 @@ class DegradeServer(MCPServer[T]):
                 fn, described.fn_metadata.convert_result, Exception if derived is None else (ToolError, MCPError)
             )
         super().add_tool(fn, name, title, description, annotations, icons, meta, structured_output)
-
-
-async def _as_the_caller(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
-    """Around every request, since resources, prompts and completions may call decorated functions too."""
-    with inside(_callers_frame()):
-        return await call_next(ctx)
 
 
 def _callers_frame() -> Frame:

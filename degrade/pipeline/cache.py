@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import pickle
 import weakref
 from collections.abc import Callable, Hashable
 from hashlib import blake2b
@@ -16,7 +17,7 @@ from degrade.core.clock import Clock
 from degrade.core.frames import Frame, user
 from degrade.core.signatures import Parameters
 from degrade.core.threads import Forkable
-from degrade.core.values import PLAIN, asks_for_input, field_names, restore, shape, snapshot
+from degrade.core.values import PLAIN, asks_for_input, restore, shape, snapshot
 from degrade.core.world import log, runtime
 
 if TYPE_CHECKING:
@@ -45,9 +46,12 @@ class _Same:
 
 
 def _itself(value: Any, depth: int = 0) -> Hashable:
-    """An object that has its own idea of equality, such as an address or a URL, is taken at its word."""
+    """What is made to be compared, such as an address or a URL, goes by a copy of its state. It may change later."""
     cls: Any = type(value)
-    return (cls, value) if cls.__hash__ is not None and cls.__eq__ is not object.__eq__ else _Same(value)
+    if cls.__hash__ is not None and cls.__eq__ is not object.__eq__:
+        with contextlib.suppress(Exception):
+            return cls.__qualname__, pickle.dumps(value, 5)
+    return _Same(value)
 
 
 def _by_identity(value: Any, depth: int) -> Hashable:
@@ -56,8 +60,7 @@ def _by_identity(value: Any, depth: int) -> Hashable:
         raise TypeError("its contents cannot be compared")
     slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()) if name[:2] != "__"]
     state = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
-    which: Any = _itself(value) if field_names(type(value)) is None else type(value)
-    return which, shape(state, _itself, depth)
+    return _itself(value), shape(state, _itself, depth)
 
 
 def key_maker(tool: Tool) -> Callable[..., Hashable | None]:

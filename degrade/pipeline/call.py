@@ -235,9 +235,8 @@ class Call(Attempts):
     def outcome(self) -> Outcome[Any]:
         sentences = (self.remark, *self.notices) if self.remark else self.notices
         if self.wrote and self.source not in FRESH:  # else whoever hears of the failure would ask for them again
-            stands = self.world.settings.messages.stands
             done = dict.fromkeys(write.tool.name for write in self.wrote if write.claim.state == "done")
-            sentences += tuple(for_user(stands, name) for name in done)
+            sentences += tuple(for_user(self.world.settings.messages.in_part, name) for name in done)
         attempts, failures = self.attempts, self.failures
         if not self.tool.policies and self.beneath is not None:
             for inner in list(self.beneath.degraded.values()):

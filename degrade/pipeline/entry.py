@@ -12,7 +12,7 @@ from logging import INFO
 from types import CoroutineType
 from typing import Any
 
-from degrade.core.frames import CURRENT, ROOT, Frame
+from degrade.core.frames import CURRENT, ROOT, Frame, calling_frame
 from degrade.core.world import log, runtime
 from degrade.pipeline import limits, streams
 from degrade.pipeline.call import Call
@@ -24,7 +24,7 @@ _get, _put, _reset = CURRENT.get, CURRENT.set, CURRENT.reset
 
 def new_call(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     port = AWAITING if tool.is_async else BLOCKING
-    return (_write_call() if tool.claims else Call)(tool, args, kwargs, port, CURRENT.get())
+    return (_write_call() if tool.claims else Call)(tool, args, kwargs, port, calling_frame())
 
 
 @functools.cache

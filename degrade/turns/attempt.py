@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from degrade.core.errors import InProgress, ToolsDisabled, WriteConflict
+from degrade.core.errors import Deferred, InProgress, ToolsDisabled, WriteConflict
 from degrade.core.failure import Failure, Trait
 from degrade.core.frames import Frame
 from degrade.core.signatures import underlying
@@ -100,7 +100,8 @@ class Attempt:
         elif call.source not in FRESH:
             ladder.troubled = True
             ladder.owed.update(dict.fromkeys(call.lasting))
-            if call.writes != (call,):  # a wrapper or a sub-agent, and the model will ask again in other words
+            # A wrapper or a sub-agent has failed, and the model will ask again in other words.
+            if call.writes != (call,) and call.error is not None and not isinstance(call.error, Deferred):
                 self.bar(call.writes)
         if self is not ladder.attempt and not self.sealed:  # `partial` or the template has made this call
             ladder.owed.update(dict.fromkeys(call.notices))
@@ -137,21 +138,23 @@ class Attempt:
 
     def _admit_keyless(self, call: WriteCall) -> None:
         journal, attempts = self.ladder.open_journal(), self.lineage()
+        if self.sealed and journal.is_guest(call):
+            journal.barred.add(journal.name_of(call))
         if journal.forbids(call):
             raise WriteConflict(
                 f"{call.tool.name} was not carried out: it has already run in this turn, and cannot be taken "
                 "back. To allow calls that are really different, give it a key with @idempotent."
             )
         if (host := attempts[-1].ladder.host) is not None:
-            if host.turn.sealed or host.turn.inp.skip_tool_calls:
-                raise ToolsDisabled(f"{call.tool.name} did not run: the turn that started this one has moved on.")
             host.turn._admit_keyless(call)
-            _tell_callers(host, call)
-            for beneath in host.reports():
-                beneath.irreversible = call.tool.name
-        journal.keyless.append(call)
-        for attempt in attempts:
-            attempt.keyless.append(call)
+            if not host.turn.ladder.ended:
+                _tell_callers(host, call)
+                for beneath in host.reports():
+                    beneath.irreversible = call.tool.name
+        if not (self.ladder.ended and journal.is_guest(call)):  # a task may go on to run other turns for ever
+            journal.keyless.append(call)
+            for attempt in attempts:
+                attempt.keyless.append(call)
 
     def _check_lookalike(self, call: WriteCall) -> None:
         """What a key cannot see would make a different write pass for a repeat, and be lost in silence."""

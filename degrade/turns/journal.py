@@ -110,7 +110,7 @@ class Journal:
                     HEARTBEAT.keep(holder, functools.partial(self._renew, holder, lease), lease)
             return True
 
-    def keep(self, notices: list[str]) -> None:
+    def keep(self, notices: Collection[str]) -> None:
         """Have notices outlast a pause. Blocks."""
         self.open()
         self.notices = list(dict.fromkeys([*self.notices, *notices]))
@@ -152,15 +152,26 @@ class Journal:
         """Each keyless write that has happened or may have: its tool, its id and its state."""
         runs = [(record.tool, record.id, state) for state, record in self.earlier if not record.key and among is None]
         calls = [call for call in list(self.keyless) if among is None or call in among]
-        runs += [(call.tool.identity, call.claim.wanted.id, _state(call)) for call in calls]
+        runs += [(self.name_of(call), call.claim.wanted.id, _state(call)) for call in calls]
         return [run for run in runs if run[2] not in states.TAKEABLE]
 
     def bar(self, among: Collection[WriteCall] | None = None) -> None:
         """What made these calls, or all of them, has failed: their keyless tools may not run with other arguments."""
         self.barred.update(tool for tool, _, _ in self._keyless_runs(among))
 
+    def is_guest(self, call: WriteCall) -> bool:
+        """Whether it is a write of another user's turn, which this one has run."""
+        return call.claim.wanted.turn != self.id
+
+    def name_of(self, call: WriteCall) -> str:
+        """What a bar is on: the tool, and for a guest its user."""
+        return f"{call.tool.identity} {call.claim.wanted.owner}" if self.is_guest(call) else call.tool.identity
+
     def forbids(self, call: WriteCall) -> bool:
-        runs = [run for run in self._keyless_runs() if run[0] == call.tool.identity]
-        if any(record_id == call.claim.wanted.id for _, record_id, _ in runs):
+        name, wanted, among = self.name_of(call), call.claim.wanted, None
+        if self.is_guest(call):  # its own turn's calls are for its own journal to judge
+            among = {other for other in list(self.keyless) if other.claim.wanted.turn != wanted.turn}
+        runs = [run for run in self._keyless_runs(among) if run[0] == name]
+        if any(record_id == wanted.id for _, record_id, _ in runs):
             return False  # an identical call, which replays
-        return bool(runs) and (call.tool.identity in self.barred or any(run[2] is WriteState.UNKNOWN for run in runs))
+        return bool(runs) and (name in self.barred or any(run[2] is WriteState.UNKNOWN for run in runs))

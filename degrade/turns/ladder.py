@@ -295,9 +295,12 @@ class Ladder:
     async def _close(self, paused: bool) -> None:
         self.ended = True
         self.world.turns.discard(id(self))
+        # The answer will rest on results that the run after the pause never sees.
+        notices = notes.notices_for(self, [*standing.marks(self), *self.owed], (), True) if paused else ()
         if self.parent.turn is not None:
+            self.parent.turn.ladder.owed.update(dict.fromkeys(notices))
             return
-        if paused and (notices := standing.marks(self)):  # the answer will rest on results that the next run never sees
+        if notices:
             try:
                 await self.port.io(functools.partial(self.open_journal().keep, notices))
             except LedgerError as error:

@@ -92,8 +92,8 @@ class Keyer:
 
     def _refuse(self, value: Any, depth: int) -> Hashable:
         raise InvalidKey(
-            f"{self.name} did not run: a {type(value).__qualname__} cannot be a key, as it could differ on a "
-            "repeat. Key on an id inside it, with a dotted path."
+            f"{self.name} did not run: a {type(value).__qualname__} cannot be a key, as it would differ after a "
+            "restart. Key on an id inside it, with a dotted path."
         )
 
     def _fingerprint(self, named: Mapping[str, Any]) -> str:

@@ -9,7 +9,8 @@ import pytest
 import uvicorn
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
-from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.auth.middleware.auth_context import auth_context_var, get_access_token
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.mcpserver import Context, MCPServer
@@ -110,6 +111,21 @@ def test_signed_in_users_never_get_each_others_cached_results(tmp_path, box, way
             return ["orders of ann" in await ask(address, token) for token in ("ann-1", "bob-1", "ann-2")]
 
     assert asyncio.run(talk()) == [True, False, True]
+
+
+def test_programs_own_call_for_a_signed_in_user_belongs_to_that_user(box):
+    server, service = DegradeServer("shop"), Faults(None, then=ConnectionError())
+
+    @server.tool()
+    @cached_fallback
+    def my_orders() -> str:
+        return service() or "orders"
+
+    async def ask(user):
+        auth_context_var.set(AuthenticatedUser(AccessToken(token=user, client_id="app", scopes=[], subject=user)))
+        return (await server.call_tool("my_orders", {})).is_error
+
+    assert [asyncio.run(ask(user)) for user in ("ann", "bob", "ann")] == [False, True, False]
 
 
 def call(server, name, arguments):

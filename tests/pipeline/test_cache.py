@@ -133,6 +133,25 @@ def test_an_object_that_was_changed_is_another_key(mode, box):
     assert not mode.outcome(tool, query).ok
 
 
+class Row:
+    """As an ORM's: equal by its id, which it lacks until it is saved."""
+
+    id = None
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+    def __hash__(self):
+        return self.id + 1
+
+
+def test_an_argument_whose_hash_fails_or_changes_does_no_harm(mode, any_path):
+    tool, _ = cached(mode, lambda x: "value", maxsize=2)
+    row = Row()
+    for row.id in (None, 1, 2, 3, 4):
+        assert mode.call(tool, row) == "value"
+
+
 def test_two_instances_differ(mode, any_path):
     class Shop:
         down = False

@@ -1,3 +1,4 @@
+import contextvars
 import json
 import os
 import subprocess
@@ -61,7 +62,7 @@ def test_attached_and_configured_writes_each_event_once(world, path):
 
     def noisy(event):
         if event.tool == "both":
-            world.emit(Step.CALL_STARTED, tool="nested")
+            contextvars.Context().run(world.emit, Step.CALL_STARTED, tool="nested")  # as another thread might
 
     world.update(settings=Settings(observers=(noisy, trace)))
     with trace:

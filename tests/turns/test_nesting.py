@@ -29,7 +29,7 @@ def test_sms_inside_a_tool_that_failed_is_told_of_and_not_sent_again_in_other_wo
         return (yield Call(for_model(messenger), "first")), (yield Call(outcome, messenger, "second"))
 
     read, again = run(mode, body).value
-    assert "“send sms” was done" in read and type(again.error) is WriteConflict and desk.log == ["sms first"]
+    assert "“send sms” went through" in read and type(again.error) is WriteConflict and desk.log == ["sms first"]
 
 
 def test_failure_tells_of_a_write_from_an_earlier_attempt(mode, box):
@@ -42,7 +42,7 @@ def test_failure_tells_of_a_write_from_an_earlier_attempt(mode, box):
         yield Call(desk.ticket, "A")
         raise ConnectionError
 
-    assert "“create ticket” was done" in mode.outcome(checkout).notice
+    assert "“create ticket” went through" in mode.outcome(checkout).notice
 
 
 def test_sms_that_runs_on_past_its_callers_time_limit_is_not_sent_again(box):
@@ -89,6 +89,58 @@ def test_sms_in_another_users_turn_is_not_repeated_by_a_retry_around_it(mode, bo
     assert run(mode, lambda inp: (yield Call(place))).attempt_count == 3 and desk.log == ["sms new order"]
 
 
+def test_trouble_with_one_users_sms_does_not_hold_up_anothers(mode, box):
+    desk = Desk(mode)
+    desk.sms_faults.script = [TimeoutError()]
+    tell = turn(mode.fn(lambda inp: (yield Call(outcome, desk.sms, inp.user_id))))
+
+    def body(inp):
+        for user in ("ann", "bob", "ann"):
+            yield Call(tell, TurnInput("tell them", user_id=user))
+
+    run(mode, body)
+    assert desk.log == ["sms ann", "sms bob"]
+
+
+@pytest.mark.parametrize("late", ["in the retry", "after the turn"])
+def test_failed_attempt_that_runs_another_users_turn_late_does_not_double_its_sms(mode, box, late):
+    desk, contexts = Desk(mode), []
+    seller = turn(mode.fn(lambda inp: (yield Call(outcome, desk.sms, "new order"))))
+
+    def tell():
+        return mode.call(seller, TurnInput("tell them", user_id="seller"))
+
+    @turn
+    def answer(inp):
+        if inp.attempt == 1:
+            contexts.append(contextvars.copy_context())
+            raise ConnectionError
+        if late == "in the retry":
+            contexts[0].run(tell)
+        tell()
+
+    answer(HI), contexts[0].run(tell)
+    assert desk.log == ["sms new order"]
+
+
+def test_sms_that_went_out_through_its_alternative_does_not_hold_up_the_next(mode, box):
+    desk, main = Desk(mode), Faults(then=degrade.RateLimitError())
+    sms = degrade.degrades_to(desk.sms)(degrade.irreversible(mode.fn(lambda text: main())))
+
+    def body(inp):
+        yield Call(sms, "to ann")
+        yield Call(sms, "to bob")
+
+    run(mode, body)
+    assert desk.log == ["sms to ann", "sms to bob"]
+
+
+def test_observers_calls_are_no_part_of_the_turn_that_it_watches(mode, box):
+    ship = degrade.defaults_to(None)(lambda event: 1 / 0)
+    result = run(mode, lambda inp: (yield Call(degrade.retryable(mode.fn(lambda: 1)))), observer=ship)
+    assert (result.status, result.notices) == ("success", ())
+
+
 def test_task_from_a_failed_attempt_shares_nothing_with_another_users_turn(mode, box):
     desk, contexts = Desk(mode), []
     run(mode, lambda inp: (yield Call(desk.sms, "cancelled")))
@@ -101,7 +153,7 @@ def test_task_from_a_failed_attempt_shares_nothing_with_another_users_turn(mode,
         return inp.notes, (yield Call(outcome, desk.ticket, "B")).ok, (yield Call(outcome, desk.sms, "late")).ok
 
     run(mode, fails, TurnInput("again", user_id="u", session_id="s"))
-    assert contexts[0].run(run, mode, bobs, TurnInput("hi", user_id="bob")).value == ((), True, False)
+    assert contexts[0].run(run, mode, bobs, TurnInput("hi", user_id="bob")).value == ((), True, True)
 
 
 def test_sub_agent_keeps_apart_the_users_of_one_session(mode, box):

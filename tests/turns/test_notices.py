@@ -63,7 +63,8 @@ def test_stale_data_that_was_streamed_and_then_read_again(mode, track, carrier):
     assert STALE in mode.drain(turn(mode.gen(body))(HI), [])[-1]
 
 
-def test_stale_data_from_before_a_pause(mode, track):
+@pytest.mark.parametrize("nested", [False, True])
+def test_stale_data_from_before_a_pause(mode, track, nested):
     steps = [Call(track), Call(Faults(GraphInterrupt()))]
 
     def body(inp):
@@ -71,7 +72,9 @@ def test_stale_data_from_before_a_pause(mode, track):
             yield steps.pop(0)
         return "It is in Paris."
 
-    answer = turn(mode.fn(body))
+    answer = inner = turn(mode.fn(body))
+    if nested:
+        answer = turn(mode.fn(lambda inp: (yield Call(inner, TurnInput("ask"))).value))
     with pytest.raises(GraphInterrupt):
         mode.call(answer, HI)
     resumed, delivered_again = mode.call(answer, HI), mode.call(answer, HI)

@@ -102,9 +102,7 @@ def test_a_partials_fixed_arguments_count(mode, box):
     assert mode.call(sms, 1) == "sms" and isinstance(mode.outcome(mail, 1).error, WriteConflict)
 
 
-@pytest.mark.parametrize(
-    "key", [None, "", object(), threading.Lock(), SignedOrder("ann")], ids=lambda key: type(key).__name__
-)
+@pytest.mark.parametrize("key", [None, "", object(), threading.Lock()], ids=lambda key: type(key).__name__)
 def test_a_useless_key_is_an_error_before_the_body(mode, box, key):
     pay, made = payer(mode)
     with pytest.raises(InvalidKey):
@@ -142,6 +140,18 @@ def test_attributes_that_a_dataclass_does_not_declare_are_compared(mode, box):
     pay = idempotent(key="order.id")(mode.fn(lambda order: None))
     results = [mode.outcome(pay, SignedOrder(user)) for user in ("ann", "ann", "bob")]
     assert results[1].source == "replay" and type(results[2].error) is WriteConflict
+
+
+def test_attributes_that_are_only_derived_are_not_compared(mode, box):
+    @dataclasses.dataclass
+    class Stamped:
+        id: int
+
+        def __post_init__(self):
+            self.nonce = uuid.uuid4()
+
+    pay = idempotent(key="order")(mode.fn(lambda order: None))
+    assert [mode.outcome(pay, Stamped(1)).source for _ in range(2)] == ["direct", "replay"]
 
 
 def test_a_callback_may_normalise_the_key(mode, box):
