@@ -277,6 +277,12 @@ case("turn/1 call", value={name: value for name, value in VALUES.items() if "MB"
 case("turn/time limit", calls=CALLS)(functools.partial(_turn, policy=degrade.FallbackPolicy(timeout_per_attempt=30)))
 
 
+@case("turn/with a ledger to read/1 call")
+def _turn_with_a_ledger(run: Driver) -> Case:
+    degrade.irreversible(lambda: None)()
+    return _turn(run, 1)
+
+
 @case("observer", watched={"call": _plain, "turn of 200 calls": functools.partial(_turn, calls=200)})
 def _observed(run: Driver, watched: Callable[[Driver], Case]) -> Case:
     heard: deque[degrade.Event] = deque(maxlen=1)
