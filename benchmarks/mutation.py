@@ -34,7 +34,7 @@ TARGETS = (
     "degrade/turns/attempt.py",
     "degrade/turns/journal.py",
 )
-TESTS = ("tests/writes", "tests/pipeline", "tests/turns", "tests/circuits")
+TESTS = ("tests/writes", "tests/pipeline", "tests/turns", "tests/circuits", "tests/later/test_writes_in_jobs.py")
 COPIED = ("degrade", "tests", "examples", "benchmarks")
 PLUGINS = ("benchmarks.mutation_plugin", "degrade.testing.plugin", "pytest_timeout")
 SURVEY_SECONDS = 900

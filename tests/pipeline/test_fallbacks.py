@@ -217,3 +217,11 @@ def test_a_tool_that_two_alternatives_lead_to_is_tried_once(mode, box):
     middle = degrades_to(last)(failing(mode, TimeoutError()))
     assert not mode.outcome(degrades_to(middle)(degrades_to(last)(failing(mode, TimeoutError()))), 1).ok
     assert log == ["tool"]
+
+
+def test_an_iterator_goes_to_the_alternative_if_the_body_never_ran(mode, box):
+    circuit = degrade.Circuit("upload")
+    circuit.open()
+    backup = mode.fn(lambda rows: list(rows))
+    upload = degrade.guarded(circuit)(degrade.degrades_to(backup)(mode.fn(lambda rows: None)))
+    assert mode.call(upload, iter([1, 2])) == [1, 2]

@@ -105,3 +105,10 @@ def test_a_timeout_leaves_the_task_uncancelled(box):
         return asyncio.current_task().cancelling()
 
     assert asyncio.run(scenario()) == 0
+
+
+def test_a_wait_has_to_fit_the_callers_time_as_well_as_the_tools_own(mode, box):
+    service = Faults(degrade.RateLimitError(50))
+    inner = degrade.retryable(degrade.times_out(100, total=100)(mode.fn(lambda: service())))
+    outer = degrade.times_out(20)(mode.fn(lambda: (yield Call(degrade.outcome, inner))))
+    assert not mode.call(outer).ok and box.clock.slept == []

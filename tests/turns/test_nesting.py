@@ -181,3 +181,28 @@ def test_router_that_passes_on_a_template_still_tells_of_the_write(mode, box):
 
     result = run(mode, lambda inp: (yield Call(billing, TurnInput("pay"))).value)
     assert result.value == "Sorry." and "“create ticket” was done" in result.text
+
+
+def test_sub_agent_cannot_write_in_the_outer_turns_step_with_no_tools(mode, box):
+    desk = Desk(mode)
+    sub_agent = turn(mode.fn(lambda inp: (yield Call(outcome, desk.ticket, "A")).error))
+
+    def body(inp):
+        if not inp.skip_tool_calls:
+            raise ValueError
+        return (yield Call(sub_agent, TurnInput("do it"))).value
+
+    assert type(run(mode, body).value) is degrade.ToolsDisabled and not desk.log
+
+
+def test_alternative_of_an_allowed_write_is_allowed(mode, box):
+    desk = Desk(mode)
+
+    @degrade.degrades_to(desk.sms)
+    @degrade.irreversible
+    @mode.fn
+    def push(text):
+        raise degrade.RateLimitError()
+
+    run(mode, lambda inp: (yield Call(push, "hi")), policy=FallbackPolicy(allowed_tools=["push"]))
+    assert desk.log == ["sms hi"]

@@ -527,3 +527,9 @@ def test_an_undo_whose_write_the_attempt_has_made_already_is_done(mode, box):
     desk = Desk(mode, undo=lambda ticket, order: release(order))
     result = failing(mode, calls(Call(desk.ticket, "A"), Call(box.clock.advance, 1), Call(release, "A")))
     assert effects(result)[0] == "create_ticket undone"
+
+
+def test_an_irreversible_write_that_was_only_replayed_is_no_point_of_no_return(mode, box):
+    desk = Desk(mode)
+    failing(mode, calls(Call(desk.sms, "x"), Call(desk.ticket, "A"), Call(desk.sms, "x")))
+    assert desk.log == ["sms x", "opened A", "closed A"]
