@@ -48,11 +48,12 @@ class JobCall(Call):
         """Store that this try is about to run a write with no key. Blocks."""
         with self._barring:
             if self.job.irreversible is None:
-                barred = attrs.evolve(self.job, irreversible=write.tool.name, subject=write.claim.wanted.id)
                 ledger = ledger_of(self.world)
-                if (
-                    saved := ledger.save(attrs.evolve(barred, due_at=ledger.now() + self.world.settings.lease))
-                ) is None:
+                until = ledger.now() + self.world.settings.lease  # our copy's is from before the renewals
+                barred = attrs.evolve(
+                    self.job, irreversible=write.tool.name, subject=write.claim.wanted.id, due_at=until
+                )
+                if (saved := ledger.save(barred)) is None:
                     raise errors.LedgerError(f"{write.tool.name} did not run: somebody else has taken its job.")
                 self.job = saved
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from degrade.core.classify import classify, matches
-from degrade.core.errors import LedgerError, WiringError
+from degrade.core.errors import WiringError
 from degrade.core.events import Step
 from degrade.core.failure import Failure, Kind, Trait
 from degrade.core.frames import Origin, detached
@@ -19,7 +19,7 @@ from degrade.core.values import copy_containers
 from degrade.core.world import log, log_fault, new_id, runtime
 from degrade.pipeline.ports import AWAITING, BLOCKING
 from degrade.pipeline.tool import Tool
-from degrade.turns import notes, standing
+from degrade.turns import notes, recall, standing
 from degrade.turns.alternatives import route
 from degrade.turns.attempt import Attempt, Entry, Given
 from degrade.turns.executors import Executor
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 
 RESERVE = 0.25
 """The share of a deadline that is kept back for the step with no tools."""
-JOURNAL_SECONDS = 2.0
-"""How long a turn waits to learn of earlier writes. If it cannot, its first write finds out."""
 
 
 class Ladder:
@@ -109,17 +107,7 @@ class Ladder:
             raise
 
     async def _load(self) -> None:
-        if self.parent.turn is None:
-            from degrade.ledger.opening import ledger_of
-
-            limit = JOURNAL_SECONDS if self.policy.deadline is None else min(JOURNAL_SECONDS, self.policy.deadline / 4)
-            try:  # whatever tools there are now: the executor may define or import its own
-                if ledger_of(self.world).exists():
-                    await self.port.peek((journal := self.open_journal()).load, limit)
-                    self.owed.update(dict.fromkeys(journal.notices))
-                    self.troubled = bool(journal.notices)
-            except LedgerError as error:
-                log.warning("%s starts without knowing of earlier writes. %s", self.tool.name, error)
+        await recall.begin(self)
         if self.options.state is not None and self.inp.session_id is not None:
             found = await self._call_back("get_state", self.options.state.get_state, self.inp.session_id)
             self.history = History([*(found or ()), *self.inp.history])
@@ -295,18 +283,7 @@ class Ladder:
     async def _close(self, paused: bool) -> None:
         self.ended = True
         self.world.turns.discard(id(self))
-        # The answer will rest on results that the run after the pause never sees.
-        notices = notes.notices_for(self, [*standing.marks(self), *self.owed], (), True) if paused else ()
-        if self.parent.turn is not None:
-            self.parent.turn.ladder.owed.update(dict.fromkeys(notices))
-            return
-        if notices:
-            try:
-                await self.port.io(functools.partial(self.open_journal().keep, notices))
-            except LedgerError as error:
-                log.error("%s: the notices of its paused turn could not be recorded. %s", self.tool.name, error)
-        if self.journal is not None and not self.journal.close_unused():
-            await self.port.io(functools.partial(self.journal.close, paused))
+        await recall.end(self, paused)
 
     async def finish(self, save: bool = True) -> TurnResult[Any]:
         by_model = self.stage in (Stage.PRIMARY, Stage.ALTERNATIVE, Stage.NO_TOOLS)
