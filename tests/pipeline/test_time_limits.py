@@ -112,3 +112,10 @@ def test_a_wait_has_to_fit_the_callers_time_as_well_as_the_tools_own(mode, box):
     inner = degrade.retryable(degrade.times_out(100, total=100)(mode.fn(lambda: service())))
     outer = degrade.times_out(20)(mode.fn(lambda: (yield Call(degrade.outcome, inner))))
     assert not mode.call(outer).ok and box.clock.slept == []
+
+
+def test_a_backoff_has_to_fit_the_callers_time(mode, box):
+    service = Faults(ConnectionError())
+    inner = degrade.retryable(first_wait=100, max_retry_wait=100)(mode.fn(lambda: service()))
+    outer = degrade.times_out(20)(mode.fn(lambda: (yield Call(degrade.outcome, inner))))
+    assert not mode.call(outer).ok and box.clock.slept == []

@@ -533,3 +533,33 @@ def test_an_irreversible_write_that_was_only_replayed_is_no_point_of_no_return(m
     desk = Desk(mode)
     failing(mode, calls(Call(desk.sms, "x"), Call(desk.ticket, "A"), Call(desk.sms, "x")))
     assert desk.log == ["sms x", "opened A", "closed A"]
+
+
+def test_undo_gets_the_arguments_as_they_were(mode, box):
+    undone = []
+
+    @degrade.idempotent(key="order", undo=lambda result, items: undone.append(items))
+    @mode.fn
+    def reserve(order, items):
+        items.clear()
+
+    failing(mode, calls(Call(reserve, "A", ["tea"])))
+    assert undone == [["tea"]]
+
+
+def test_an_alternatives_write_that_another_turn_was_given_stays(mode, box):
+    desk = Desk(mode, shared=True)
+    main = degrade.idempotent(key="order", shared=True)(mode.fn(lambda order: Faults(degrade.RateLimitError())()))
+    ticket = degrade.degrades_to(desk.ticket)(main)
+    other = threading.Thread(target=contextvars.Context().run, args=(mode.call, ticket, "A"))
+    failing(mode, calls(Call(ticket, "A"), Call(other.start), Call(other.join)))
+    assert desk.log == ["opened A"]
+
+
+def test_a_second_worker_gives_up_waiting_for_the_first_ones_turn(mode, box):
+    degrade.configure(write_wait=0.05)
+    desk, errors = Desk(mode), []
+    second = turn(mode.fn(lambda inp: errors.append((yield Call(outcome, desk.sms, "second")).error)))
+    other = threading.Thread(target=contextvars.Context().run, args=(mode.call, second, HI))
+    mode.call(turn(mode.fn(calls(Call(desk.sms, "first"), Call(other.start), Call(other.join)))), HI)
+    assert desk.log == ["sms first"] and type(errors[0]) is degrade.InProgress

@@ -60,3 +60,15 @@ def test_conflict_that_a_caller_wraps_in_its_own_error_still_ends_its_pipeline(m
             raise ConnectionError from error
 
     assert mode.outcome(checkout).source == "failed"
+
+
+def test_key_is_free_when_the_write_and_its_alternative_have_both_refused(mode, box):
+    (backup, _), (main, _) = write(mode, "backup", BUSY), write(mode, "main", BUSY)
+    assert not mode.outcome(degrades_to(backup)(main), "a").ok
+    assert [each.state for each in everything(ledger_of(runtime.world), WriteRecord)] == ["free", "free"]
+    assert mode.call(backup, "a") == "backup" and mode.call(main, "a") == "main"
+
+
+def test_what_confirm_finds_is_the_result_of_a_tool_with_no_annotation(mode, box):
+    pay, _ = write(mode, "pay", TimeoutError(), confirm=lambda: "receipt")
+    assert mode.call(pay, "a") == "receipt"
