@@ -85,6 +85,7 @@ class Frame:
     """For a generator that is stepped on worker threads: its context variables between steps."""
     beneath: Beneath | None = None
     of_an_observer = False
+    """The root of the calls that an observer makes."""
     shown: dict[str, str] | None = None
     """Around a framework's tool call, whose guardrails may change a result: by tool, what the model has read."""
 

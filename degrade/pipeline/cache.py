@@ -6,9 +6,9 @@ import contextlib
 import marshal
 import pickle
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 import cachetools
@@ -46,7 +46,7 @@ class _Same:
 
 
 def _itself(value: Any, depth: int = 0) -> Hashable:
-    """What is made to be compared, such as an address or a URL, goes by a copy of its state. It may change later."""
+    """A value such as an address or a URL goes by a copy of its state, since a key must not change once stored."""
     cls: Any = type(value)
     if cls.__hash__ is not None and cls.__eq__ is not object.__eq__:
         with contextlib.suppress(Exception):
@@ -63,8 +63,17 @@ def _by_identity(value: Any, depth: int) -> Hashable:
     return _itself(value), shape(state, _itself, depth)
 
 
-def key_maker(tool: Tool) -> Callable[..., Hashable | None]:
-    """Gives a call's key, or None if it cannot be cached. Ask before the body runs: it may change its arguments."""
+class CacheKey(Protocol):
+    def __call__(
+        self, parent: Frame, args: tuple[Any, ...], kwargs: dict[str, Any], to_drop: bool = False
+    ) -> Hashable | None:
+        """A call's key, or None if it cannot be cached. Ask before the body runs: it may change its arguments.
+
+        With `to_drop`, a call that may be some turn's has a key too, as dropping a value shows it to nobody.
+        """
+
+
+def key_maker(tool: Tool) -> CacheKey:
     policy, parameters = tool.cache, tool.parameters
     assert policy is not None
     bind, contexts, shared = parameters.bind, parameters.contexts, policy.shared

@@ -146,7 +146,8 @@ class Call(Attempts):
         """Go on from the first attempt."""
         if failure is not None and (failure := await self.retry(failure)) is not None:
             if self.live.cache is not None and failure.kind is Kind.REJECTED:
-                self.live.cache.drop(self.cache_key or self.tool.cache_key(self.parent, self.args, self.kwargs, True))
+                key = self.cache_key or self.tool.cache_key(self.parent, self.args, self.kwargs, to_drop=True)
+                self.live.cache.drop(key)
             await self.fall_back(failure)
         elif self.beneath is not None and self.beneath.degraded:
             self.inherit(self.beneath)

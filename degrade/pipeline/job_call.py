@@ -65,7 +65,7 @@ class JobCall(Call):
         job, hint = self.job, self.failure.retry_after if self.failure else None
         error_type = job.error_type if isinstance(self.error, GaveUp) else type(self.error).__name__
         if self.waits():
-            return Verdict(JobState.PENDING, None, error_type, hint, self.ran)
+            return Verdict(JobState.PENDING, error_type=error_type, retry_after=hint, ran=self.ran)
         subject = notice = None
         if self.interrupted:
             error_type, subject = errors.OutcomeUnknown.__name__, job.subject
@@ -73,7 +73,9 @@ class JobCall(Call):
             error_type, notice = type(ended).__name__, self.outcome().notice
             subject = getattr(ended, "write_id", None) or getattr(ended, "job_id", None)
         barred = job.irreversible if self.interrupted or self.unsafe or self.conclusive else None
-        return Verdict(JobState.DEAD, None, error_type, hint, self.ran, notice, None, barred, subject)
+        return Verdict(
+            JobState.DEAD, error_type=error_type, ran=self.ran, notice=notice, irreversible=barred, subject=subject
+        )
 
     def _stored(self) -> bytes | None:
         try:

@@ -21,7 +21,7 @@ from degrade.core.world import World, runtime
 
 if TYPE_CHECKING:
     from degrade.circuits.breaker import Breaker
-    from degrade.pipeline.cache import LastGood
+    from degrade.pipeline.cache import CacheKey, LastGood
     from degrade.writes.keys import Keyer
 
 P = TypeVar("P", bound=Policy)
@@ -145,7 +145,7 @@ class Tool:
         return Keyer(self.identity, self.name, self.idempotent, self.parameters)
 
     @functools.cached_property
-    def cache_key(self) -> Callable[..., Hashable | None]:
+    def cache_key(self) -> CacheKey:
         from degrade.pipeline.cache import key_maker
 
         return key_maker(self)

@@ -142,6 +142,7 @@ def _bound_keywords(fn: Any) -> set[str]:
 
 
 def _parse(arguments: object) -> Mapping[str, Any]:
+    # Text this short, with this few brackets, cannot pass a limit, so its values need no walk.
     small = type(arguments) is str and len(arguments) <= MAX_VALUES and sum(map(arguments.count, "[{")) <= MAX_DEPTH
     if isinstance(arguments, str | bytes):
         if len(arguments) > MAX_SIZE:

@@ -101,7 +101,7 @@ class Attempt:
             ladder.troubled = True
             ladder.owed.update(dict.fromkeys(call.lasting))
             # A wrapper or a sub-agent has failed, and the model will ask again in other words.
-            if call.writes != (call,) and call.error is not None and not isinstance(call.error, Deferred):
+            if call.writes not in ((), (call,)) and call.error is not None and not isinstance(call.error, Deferred):
                 self.bar(call.writes)
         if self is not ladder.attempt and not self.sealed:  # `partial` or the template has made this call
             ladder.owed.update(dict.fromkeys(call.notices))
